@@ -1,0 +1,3 @@
+//! Benchmarks of the work done for every request.
+
+fn main() {}

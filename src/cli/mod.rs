@@ -1,0 +1,1 @@
+//! Turns arguments and configuration into valid types, and wires the router together.

@@ -1,0 +1,1 @@
+//! Finds instances and learns their health, feeding the registry.

@@ -1,0 +1,1 @@
+//! One request's life: legs, deadlines, retries and the relay.

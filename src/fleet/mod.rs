@@ -1,0 +1,1 @@
+//! Instances, the registry, health and readiness.

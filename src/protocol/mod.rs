@@ -1,0 +1,1 @@
+//! What engines expect on the wire.

@@ -1,0 +1,1 @@
+//! Selects endpoints and allocates workload in one step.

@@ -1,0 +1,1 @@
+//! Listeners, their tower layers, the inference and admin routes, and shutdown.

@@ -1,0 +1,1 @@
+//! A strict simulated engine for each protocol.

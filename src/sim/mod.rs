@@ -1,0 +1,4 @@
+//! Simulated engines and trace replay.
+
+pub mod engine;
+pub mod replay;

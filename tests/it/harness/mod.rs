@@ -1,0 +1,1 @@
+//! A router and its simulated engines, on loopback.

@@ -1,0 +1,11 @@
+//! Every integration test, in one binary so that builds stay quick.
+
+mod clusters;
+mod dashboard;
+mod harness;
+mod observing;
+mod operating;
+mod real;
+mod registry;
+mod scheduling;
+mod serving;

@@ -1,0 +1,1 @@
+//! Metrics, records, statistics and traces.

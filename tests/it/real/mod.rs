@@ -1,0 +1,1 @@
+//! Official clients through real engines.

@@ -1,0 +1,1 @@
+//! Probes and the ways to register an instance.

@@ -1,0 +1,1 @@
+//! Placement, the queue and replay.

@@ -1,0 +1,1 @@
+//! Requests through the router, in good weather and bad.
