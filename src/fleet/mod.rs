@@ -1,1 +1,22 @@
-//! Instances, the registry, health and readiness.
+//! Instances, the registry that holds them, their health and the fleet's readiness.
+//!
+//! Nothing here opens a socket, reads a clock or takes a lock: the scheduler owns the one
+//! [`Registry`], and time is an argument.
+
+mod address;
+mod endpoint;
+mod facts;
+mod health;
+mod instance;
+mod readiness;
+mod registry;
+mod spec;
+
+pub use address::{Address, AddressError};
+pub use endpoint::{Endpoint, EndpointKey, Load, Target};
+pub use facts::{EngineFacts, EngineGauges, ModelCard};
+pub use health::{HealthConfig, Probe, Verdict};
+pub use instance::{Instance, Source, State};
+pub use readiness::{FleetReadiness, ModelReadiness, Readiness, RoleCounts};
+pub use registry::{OwnedElsewhere, Registered, Registry};
+pub use spec::{EndpointSpec, InstanceId, InstanceSpec, Role, SpecError};

@@ -1,1 +1,5 @@
 //! JSON and SSE as bytes.
+
+mod error_body;
+
+pub use error_body::{ErrorBody, ErrorShape};

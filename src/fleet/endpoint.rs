@@ -1,0 +1,170 @@
+//! The unit of scheduling: one rank of one server, with its health and load.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::{
+    Address, EndpointSpec, EngineFacts, EngineGauges, InstanceId, InstanceSpec, Role, State,
+    health::{Health, Reachability},
+};
+use crate::protocol::{Engine, Protocol};
+
+/// Names an endpoint for as long as it is registered, and is never given to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct EndpointKey {
+    pub(super) slot: u32,
+    pub(super) serial: u32,
+}
+
+impl EndpointKey {
+    /// A small dense number for indexing tables. Unlike the key, it is reused after a removal.
+    pub fn slot(self) -> usize {
+        self.slot as usize
+    }
+}
+
+/// The leases held on an endpoint, and their workload in estimated tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Load {
+    pub requests: u64,
+    pub tokens: u64,
+    pub kv: u64,
+}
+
+/// Everything a leg needs to call an endpoint. It is replaced, never changed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub key: EndpointKey,
+    pub instance: InstanceId,
+    pub role: Role,
+    pub address: Address,
+    /// Absent unless the server is data-parallel.
+    pub rank: Option<u32>,
+    /// Absent for a hybrid or an encoder that names none.
+    pub protocol: Option<Protocol>,
+    pub engine: Engine,
+    pub group: Option<Arc<str>>,
+    pub models: Vec<Arc<str>>,
+    pub bootstrap_port: Option<u16>,
+    /// Mooncake's name for this rank.
+    pub engine_id: Option<Arc<str>>,
+}
+
+impl Target {
+    pub(super) fn new(
+        key: EndpointKey,
+        instance: &InstanceSpec,
+        server: &EndpointSpec,
+        rank: Option<u32>,
+        facts: &EngineFacts,
+        default_protocol: Option<Protocol>,
+    ) -> Self {
+        let hands_off = matches!(instance.role, Role::Prefill | Role::Decode);
+        let inferred = default_protocol.or(facts.protocol).filter(|_| hands_off);
+        let mut models = instance.models.clone();
+        if models.is_empty() {
+            models.extend(facts.models.iter().map(|card| card.id.clone()));
+        }
+        models.sort();
+        models.dedup();
+        let protocol = instance.protocol.or(inferred);
+        Self {
+            key,
+            instance: instance.id.clone(),
+            role: instance.role,
+            address: server.url.clone(),
+            rank,
+            protocol,
+            engine: facts.engine,
+            group: instance.group.clone(),
+            models,
+            bootstrap_port: server.bootstrap_port.or(facts.bootstrap_port),
+            engine_id: facts.engine_ids.get(&rank.unwrap_or(0)).cloned(),
+        }
+    }
+
+    pub fn serves(&self, model: &str) -> bool {
+        self.models.iter().any(|served| **served == *model)
+    }
+
+    /// Whether it can answer a whole request, with no hand-off.
+    pub fn serves_alone(&self) -> bool {
+        match self.role {
+            Role::Hybrid => true,
+            Role::Prefill | Role::Decode => self.protocol.is_some_and(Protocol::serves_alone),
+            Role::Encode => false,
+        }
+    }
+
+    /// A P and a D that serve one model are a pair when these are equal.
+    pub fn pairing(&self) -> Option<(Protocol, Option<&Arc<str>>)> {
+        Some((self.protocol?, self.group.as_ref()))
+    }
+}
+
+#[derive(Debug)]
+pub struct Endpoint {
+    pub(super) target: Arc<Target>,
+    pub(super) health: Health,
+    pub(super) paused: bool,
+    pub(super) draining: bool,
+    pub(super) load: Load,
+    pub(super) gauges: EngineGauges,
+    pub(super) restarts: u32,
+}
+
+impl Endpoint {
+    pub(super) fn new(target: Target) -> Self {
+        Self {
+            target: Arc::new(target),
+            health: Health::default(),
+            paused: false,
+            draining: false,
+            load: Load::default(),
+            gauges: EngineGauges::default(),
+            restarts: 0,
+        }
+    }
+
+    pub fn key(&self) -> EndpointKey {
+        self.target.key
+    }
+
+    pub fn target(&self) -> &Arc<Target> {
+        &self.target
+    }
+
+    pub fn load(&self) -> Load {
+        self.load
+    }
+
+    pub fn gauges(&self) -> EngineGauges {
+        self.gauges
+    }
+
+    /// Grows whenever the engine may have lost its cache.
+    pub fn restarts(&self) -> u32 {
+        self.restarts
+    }
+
+    /// An active endpoint that was ejected, and has yet to serve a request.
+    pub fn is_on_trial(&self) -> bool {
+        self.health.is_on_trial()
+    }
+
+    /// Why it is unhealthy.
+    pub fn problem(&self) -> Option<&str> {
+        self.health.problem()
+    }
+
+    pub fn state(&self) -> State {
+        match self.health.reachability() {
+            _ if self.draining => State::Draining,
+            _ if self.paused => State::Paused,
+            Reachability::Unprobed => State::Pending,
+            Reachability::Up if !self.health.is_ejected() => State::Active,
+            Reachability::Up | Reachability::Down => State::Unhealthy,
+        }
+    }
+}

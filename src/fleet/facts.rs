@@ -1,0 +1,46 @@
+//! What an engine says about itself.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::Serialize;
+
+use crate::protocol::{Engine, Protocol};
+
+/// One entry of an engine's `/v1/models`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ModelCard {
+    pub id: Arc<str>,
+    /// The entry as the engine wrote it.
+    pub json: Arc<str>,
+}
+
+/// What one server is. Whatever the user configured beats these.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct EngineFacts {
+    pub engine: Engine,
+    pub models: Vec<ModelCard>,
+    pub protocol: Option<Protocol>,
+    pub bootstrap_port: Option<u16>,
+    /// The number of data-parallel ranks.
+    pub ranks: Option<u32>,
+    /// Mooncake's engine id for each rank.
+    pub engine_ids: BTreeMap<u32, Arc<str>>,
+    /// Differs after the server has restarted, if the server gives a way to tell.
+    pub boot_mark: Option<u64>,
+    /// Something the operator should know, such as a protocol that had to be assumed.
+    pub warning: Option<String>,
+}
+
+/// The latest reading of one endpoint's own metrics. Any of it may be missing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct EngineGauges {
+    pub running: Option<u64>,
+    pub waiting: Option<u64>,
+    /// From 0 to 1.
+    pub kv_usage: Option<f64>,
+    /// In tokens.
+    pub kv_capacity: Option<u64>,
+    pub preemptions: Option<u64>,
+    pub draft_tokens: Option<u64>,
+    pub accepted_tokens: Option<u64>,
+}

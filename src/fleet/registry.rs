@@ -1,0 +1,401 @@
+//! Every instance and endpoint. No operation here resets a load: an endpoint that is no longer
+//! wanted drains, and goes when its last lease ends.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+    time::Instant,
+};
+
+use slab::Slab;
+
+use super::{
+    Address, Endpoint, EndpointKey, EngineFacts, EngineGauges, HealthConfig, Instance, InstanceId,
+    InstanceSpec, Load, Probe, Role, Source, State, Target, Verdict,
+    health::{Health, Reachability, Streak},
+};
+use crate::protocol::Protocol;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Registered {
+    Created,
+    Changed,
+    Unchanged,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("instance {:?} belongs to the source {}", &**id, owner.name())]
+pub struct OwnedElsewhere {
+    pub id: InstanceId,
+    pub owner: Source,
+}
+
+#[derive(Debug, Default)]
+pub struct Registry {
+    instances: BTreeMap<InstanceId, Instance>,
+    endpoints: Slab<Endpoint>,
+    health: HealthConfig,
+    default_protocol: Option<Protocol>,
+    next_serial: u32,
+    version: u64,
+}
+
+impl Registry {
+    /// `default_protocol` serves each P and D that names none. Without it, the detected one does.
+    pub fn new(health: HealthConfig, default_protocol: Option<Protocol>) -> Self {
+        Self {
+            health,
+            default_protocol,
+            ..Self::default()
+        }
+    }
+
+    pub fn health_config(&self) -> &HealthConfig {
+        &self.health
+    }
+
+    pub fn default_protocol(&self) -> Option<Protocol> {
+        self.default_protocol
+    }
+
+    /// Grows whenever an endpoint comes, goes, restarts, or changes its target, state or trial.
+    /// Loads and gauges leave it alone.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub fn instances(&self) -> impl Iterator<Item = &Instance> {
+        self.instances.values()
+    }
+
+    pub fn instance(&self, id: &str) -> Option<&Instance> {
+        self.instances.get(id)
+    }
+
+    pub fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.endpoints.iter().map(|(_, endpoint)| endpoint)
+    }
+
+    pub fn endpoints_of<'a>(
+        &'a self,
+        instance: &'a Instance,
+    ) -> impl Iterator<Item = &'a Endpoint> {
+        instance
+            .endpoints
+            .iter()
+            .filter_map(|&key| self.endpoint(key))
+    }
+
+    pub fn endpoint(&self, key: EndpointKey) -> Option<&Endpoint> {
+        self.endpoints
+            .get(key.slot())
+            .filter(|endpoint| endpoint.key() == key)
+    }
+
+    /// An instance is as good as its best endpoint.
+    pub fn state_of(&self, instance: &Instance) -> State {
+        let any = |state| {
+            self.endpoints_of(instance)
+                .any(|endpoint| endpoint.state() == state)
+        };
+        match () {
+            () if instance.draining => State::Draining,
+            () if instance.paused => State::Paused,
+            () if any(State::Active) => State::Active,
+            () if any(State::Unhealthy) => State::Unhealthy,
+            () => State::Pending,
+        }
+    }
+
+    /// Adds an instance or updates it. Endpoints that stay keep their load, health and cache.
+    pub fn register(
+        &mut self,
+        spec: InstanceSpec,
+        source: Source,
+    ) -> Result<Registered, OwnedElsewhere> {
+        let id = spec.id.clone();
+        let outcome = match self.instances.get_mut(&id) {
+            Some(known) if !known.draining && known.spec == spec => {
+                return Ok(Registered::Unchanged);
+            }
+            Some(known) if !known.draining && known.source != source => {
+                return Err(OwnedElsewhere {
+                    id,
+                    owner: known.source,
+                });
+            }
+            Some(known) => {
+                // A server in a new role is another engine, whatever its address.
+                let same_role = known.spec.role == spec.role;
+                known.facts.retain(|url, _| {
+                    same_role && spec.endpoints.iter().any(|kept| kept.url == *url)
+                });
+                known.paused &= !known.draining;
+                (known.spec, known.source, known.draining) = (spec, source, false);
+                Registered::Changed
+            }
+            None => {
+                let (endpoints, facts) = Default::default();
+                let instance = Instance {
+                    spec,
+                    source,
+                    paused: false,
+                    draining: false,
+                    endpoints,
+                    facts,
+                };
+                self.instances.insert(id.clone(), instance);
+                Registered::Created
+            }
+        };
+        self.rebuild(&id);
+        Ok(outcome)
+    }
+
+    /// Makes `listing` the whole of what `source` owns, and returns the ids that others hold.
+    pub fn reconcile(&mut self, source: Source, listing: Vec<InstanceSpec>) -> Vec<OwnedElsewhere> {
+        let listed: HashSet<&InstanceId> = listing.iter().map(|spec| &spec.id).collect();
+        let absent: Vec<InstanceId> = self
+            .instances()
+            .filter(|known| known.source == source && !listed.contains(&known.spec.id))
+            .map(|known| known.spec.id.clone())
+            .collect();
+        for id in absent {
+            self.remove(&id);
+        }
+        listing
+            .into_iter()
+            .filter_map(|spec| self.register(spec, source).err())
+            .collect()
+    }
+
+    /// Drains an instance, which goes at once if it is idle. False if there is none.
+    pub fn remove(&mut self, id: &str) -> bool {
+        self.change(id, |instance| instance.draining = true)
+    }
+
+    /// False if there is no such instance.
+    pub fn set_paused(&mut self, id: &str, paused: bool) -> bool {
+        self.change(id, |instance| instance.paused = paused)
+    }
+
+    /// Records what a server says about itself. Do so before its first passed probe.
+    pub fn learn(&mut self, id: &str, server: &Address, facts: EngineFacts) {
+        let Some(instance) = self.instances.get_mut(id) else {
+            return;
+        };
+        let is_listed = instance
+            .spec
+            .endpoints
+            .iter()
+            .any(|listed| listed.url == *server);
+        if !is_listed || instance.facts(server) == Some(&facts) {
+            return;
+        }
+        let boot_mark = facts.boot_mark;
+        let old_mark = instance
+            .facts
+            .insert(server.clone(), facts)
+            .and_then(|old| old.boot_mark);
+        if old_mark.zip(boot_mark).is_some_and(|(old, new)| old != new) {
+            self.each_rank(id, server, |endpoint, _| endpoint.restarts += 1);
+        }
+        self.rebuild(id);
+    }
+
+    /// Applies a probe's result to every rank of a server. It also starts trials that are due.
+    pub fn probed(&mut self, id: &str, server: &Address, probe: &Probe, now: Instant) {
+        self.each_rank(id, server, |endpoint, config| {
+            let was_down = endpoint.health.reachability() == Reachability::Down;
+            endpoint.health.probed(probe, config, now);
+            if was_down && endpoint.health.reachability() == Reachability::Up {
+                endpoint.restarts += 1;
+            }
+        });
+    }
+
+    /// Stores a reading of a server's metrics; `read` gives the one for a rank.
+    pub fn scraped(
+        &mut self,
+        id: &str,
+        server: &Address,
+        read: impl Fn(Option<u32>) -> EngineGauges,
+    ) {
+        self.each_rank(id, server, |endpoint, _| {
+            endpoint.gauges = read(endpoint.target.rank)
+        });
+    }
+
+    /// Applies what a leg learned about its endpoint.
+    pub fn report(&mut self, key: EndpointKey, verdict: Verdict, now: Instant) {
+        if verdict == Verdict::Served {
+            self.update(key, |endpoint, _| endpoint.health.served(now));
+        } else if let Some(streak) =
+            self.update(key, |endpoint, _| endpoint.health.strike(verdict, now))
+            && self.is_to_blame(key, verdict, streak)
+        {
+            self.update(key, |endpoint, config| {
+                endpoint.health.eject_if_due(streak, config, now)
+            });
+        }
+    }
+
+    /// Changes an endpoint's load. Only a lease may call this.
+    pub fn change_load(&mut self, key: EndpointKey, change: impl FnOnce(&mut Load)) {
+        let drained = self.endpoint_mut(key).and_then(|endpoint| {
+            change(&mut endpoint.load);
+            (endpoint.draining && endpoint.load.requests == 0)
+                .then(|| endpoint.target.instance.clone())
+        });
+        if let Some(id) = drained {
+            self.rebuild(&id);
+        }
+    }
+
+    /// A failed hand-off is held against an endpoint only when its partner cannot explain it.
+    fn is_to_blame(&self, key: EndpointKey, verdict: Verdict, streak: Streak) -> bool {
+        let Verdict::FailedWith(partner) = verdict else {
+            return true;
+        };
+        let (Some(suspect), Some(partner)) = (self.endpoint(key), self.endpoint(partner)) else {
+            return false;
+        };
+        let could_replace_partner = |other: &Endpoint| {
+            other.key() != partner.key()
+                && other.state() == State::Active
+                && other.target.role == partner.target.role
+                && other.target.pairing() == partner.target.pairing()
+                && other
+                    .target
+                    .models
+                    .iter()
+                    .any(|model| partner.target.serves(model))
+        };
+        streak.first != verdict
+            || partner.health.has_served_since(streak.since)
+            || (suspect.target.role == Role::Decode && !self.endpoints().any(could_replace_partner))
+    }
+
+    fn endpoint_mut(&mut self, key: EndpointKey) -> Option<&mut Endpoint> {
+        self.endpoints
+            .get_mut(key.slot())
+            .filter(|endpoint| endpoint.key() == key)
+    }
+
+    fn update<R>(
+        &mut self,
+        key: EndpointKey,
+        change: impl FnOnce(&mut Endpoint, &HealthConfig) -> R,
+    ) -> Option<R> {
+        let endpoint = self
+            .endpoints
+            .get_mut(key.slot())
+            .filter(|endpoint| endpoint.key() == key)?;
+        let outline =
+            |endpoint: &Endpoint| (endpoint.state(), endpoint.is_on_trial(), endpoint.restarts);
+        let before = outline(endpoint);
+        let result = change(endpoint, &self.health);
+        self.version += u64::from(outline(endpoint) != before);
+        Some(result)
+    }
+
+    fn each_rank(
+        &mut self,
+        id: &str,
+        server: &Address,
+        change: impl Fn(&mut Endpoint, &HealthConfig),
+    ) {
+        let keys = self.instance(id).map(|instance| instance.endpoints.clone());
+        for key in keys.unwrap_or_default() {
+            if self
+                .endpoint(key)
+                .is_some_and(|endpoint| endpoint.target.address == *server)
+            {
+                self.update(key, &change);
+            }
+        }
+    }
+
+    fn change(&mut self, id: &str, change: impl FnOnce(&mut Instance)) -> bool {
+        let Some(instance) = self.instances.get_mut(id) else {
+            return false;
+        };
+        let before = (instance.paused, instance.draining);
+        change(instance);
+        if (instance.paused, instance.draining) != before {
+            self.rebuild(id);
+        }
+        true
+    }
+
+    /// Brings an instance's endpoints in line with its spec, its facts and its leases.
+    fn rebuild(&mut self, id: &str) {
+        let Some(instance) = self.instances.get_mut(id) else {
+            return;
+        };
+        self.version += 1;
+        let mut unwanted: HashMap<(Address, Option<u32>), EndpointKey> = HashMap::new();
+        for key in instance.endpoints.drain(..) {
+            let target = &self.endpoints[key.slot()].target;
+            unwanted.insert((target.address.clone(), target.rank), key);
+        }
+
+        let no_facts = EngineFacts::default();
+        let mut listed = HashSet::new();
+        for server in instance
+            .spec
+            .endpoints
+            .iter()
+            .filter(|_| !instance.draining)
+        {
+            let facts = instance.facts.get(&server.url).unwrap_or(&no_facts);
+            for rank in instance.ranks(server) {
+                if !listed.insert((&server.url, rank)) {
+                    continue;
+                }
+                let kept = unwanted.remove(&(server.url.clone(), rank));
+                let key = kept.unwrap_or_else(|| {
+                    self.next_serial = self.next_serial.wrapping_add(1);
+                    EndpointKey {
+                        slot: self.endpoints.vacant_key() as u32,
+                        serial: self.next_serial,
+                    }
+                });
+                let target = Target::new(
+                    key,
+                    &instance.spec,
+                    server,
+                    rank,
+                    facts,
+                    self.default_protocol,
+                );
+                if kept.is_none() {
+                    self.endpoints.insert(Endpoint::new(target.clone()));
+                }
+                let endpoint = &mut self.endpoints[key.slot()];
+                if endpoint.target.role != target.role {
+                    endpoint.health = Health::default();
+                    endpoint.restarts += 1;
+                }
+                endpoint.target = Arc::new(target);
+                (endpoint.paused, endpoint.draining) = (instance.paused, false);
+                instance.endpoints.push(key);
+            }
+        }
+
+        let mut unwanted = Vec::from_iter(unwanted.into_values());
+        unwanted.sort();
+        for key in unwanted {
+            let endpoint = &mut self.endpoints[key.slot()];
+            endpoint.draining = true;
+            if endpoint.load.requests == 0 {
+                self.endpoints.remove(key.slot());
+            } else {
+                instance.endpoints.push(key);
+            }
+        }
+        if instance.draining && instance.endpoints.is_empty() {
+            self.instances.remove(id);
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The protocols and engines that Baton knows, and what each can do.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+/// How KV moves from P to D.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "&'static str")]
+pub enum Protocol {
+    VllmNixl,
+    Sglang,
+    VllmMooncake,
+    VllmLayerwise,
+    Trtllm,
+}
+
+impl Protocol {
+    pub const ALL: [Self; 5] = [
+        Self::VllmNixl,
+        Self::Sglang,
+        Self::VllmMooncake,
+        Self::VllmLayerwise,
+        Self::Trtllm,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::VllmNixl => "vllm-nixl",
+            Self::Sglang => "sglang",
+            Self::VllmMooncake => "vllm-mooncake",
+            Self::VllmLayerwise => "vllm-layerwise",
+            Self::Trtllm => "trtllm",
+        }
+    }
+
+    pub fn engine(self) -> Engine {
+        match self {
+            Self::VllmNixl | Self::VllmMooncake | Self::VllmLayerwise => Engine::Vllm,
+            Self::Sglang => Engine::Sglang,
+            Self::Trtllm => Engine::Trtllm,
+        }
+    }
+
+    /// Whether a P or D answers a request that has no hand-off. SGLang's reject it.
+    pub fn serves_alone(self) -> bool {
+        self != Self::Sglang
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("unknown protocol {0:?}: expected one of {names}", names = Protocol::ALL.map(Protocol::name).join(", "))]
+pub struct UnknownProtocol(String);
+
+impl FromStr for Protocol {
+    type Err = UnknownProtocol;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let name = text.trim().replace('_', "-");
+        Self::ALL
+            .into_iter()
+            .find(|protocol| protocol.name().eq_ignore_ascii_case(&name))
+            .ok_or_else(|| UnknownProtocol(text.to_owned()))
+    }
+}
+
+impl TryFrom<String> for Protocol {
+    type Error = UnknownProtocol;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl From<Protocol> for &'static str {
+    fn from(protocol: Protocol) -> Self {
+        protocol.name()
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// The software behind an endpoint.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Engine {
+    Vllm,
+    Sglang,
+    Trtllm,
+    LlamaCpp,
+    #[default]
+    Unknown,
+}
+
+impl Engine {
+    /// Reads the `owned_by` field of `/v1/models`.
+    pub fn from_owner(owner: &str) -> Self {
+        match owner.to_ascii_lowercase().as_str() {
+            "vllm" => Self::Vllm,
+            "sglang" => Self::Sglang,
+            "tensorrt_llm" => Self::Trtllm,
+            "llamacpp" => Self::LlamaCpp,
+            _ => Self::Unknown,
+        }
+    }
+
+    /// Whether it is known to continue a trailing assistant message, which resuming relies on.
+    pub fn continues(self) -> bool {
+        matches!(self, Self::Vllm | Self::Sglang)
+    }
+}
