@@ -1,1 +1,27 @@
-//! Selects endpoints and allocates workload in one step.
+//! Select and allocate: policies, leases, the queue and the prefix index.
+//!
+//! A [`Scheduler`] is one short lock around the registry and every load. Time and randomness are
+//! given to it, so the server, virtual-time replay, tests and benchmarks all run this same code.
+
+mod config;
+mod demand;
+mod lease;
+mod ledger;
+mod pool;
+mod prompt;
+mod queue;
+mod replica;
+mod scheduler;
+mod select;
+mod settings;
+
+pub use config::{IndexConfig, QueueConfig, SchedulerConfig};
+pub use demand::{
+    Admission, Demand, EncodeDemand, Legs, ModelOffer, Pins, Placement, Refusal, Shape,
+};
+pub use lease::Lease;
+pub use prompt::Prompt;
+pub use queue::Ticket;
+pub use replica::{LoadSnapshot, PrefixPlacement};
+pub use scheduler::{Clock, Scheduler};
+pub use settings::{Policy, Settings, SettingsError, Split};

@@ -1,0 +1,51 @@
+//! The scheduler's bounds, which are fixed at start-up.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::Deserialize;
+
+use super::Settings;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SchedulerConfig {
+    pub settings: Settings,
+    pub queue: QueueConfig,
+    pub index: IndexConfig,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct QueueConfig {
+    /// Waiting requests, over all models.
+    pub max_requests: usize,
+    #[serde(with = "humantime_serde")]
+    pub max_wait: Duration,
+}
+
+impl Default for QueueConfig {
+    fn default() -> Self {
+        Self {
+            max_requests: 4096,
+            max_wait: Duration::from_secs(60),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct IndexConfig {
+    /// One budget for every endpoint and model. It is taken only as it is needed.
+    pub max_memory: ByteSize,
+    /// The size of the prefix cache of an engine that does not report its own.
+    pub assumed_cache_tokens: u64,
+}
+
+impl Default for IndexConfig {
+    fn default() -> Self {
+        Self {
+            max_memory: ByteSize::mib(64),
+            assumed_cache_tokens: 1_000_000,
+        }
+    }
+}

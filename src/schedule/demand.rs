@@ -1,0 +1,149 @@
+//! What a request asks of the scheduler, and the answers it can get.
+
+use std::{sync::Arc, time::Instant};
+
+use super::{Lease, Prompt, Ticket};
+use crate::{
+    fleet::{EndpointKey, InstanceId, Readiness, Role, Target},
+    protocol::{PromptPart, Protocol},
+};
+
+/// A model that can be served now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ModelOffer {
+    pub name: Arc<str>,
+    /// Whether a request may be placed on a pair.
+    pub hands_off: bool,
+    pub has_encoder: bool,
+}
+
+/// One sequence that needs a place.
+#[derive(Clone, Debug)]
+pub struct Demand {
+    pub model: Arc<str>,
+    pub prompt: Prompt,
+    pub max_output: Option<u32>,
+    pub arrived: Instant,
+    /// Lower goes first, under `priority_routing`.
+    pub priority: i64,
+    pub session: Option<u64>,
+    pub shape: Shape,
+    pub pins: Pins,
+    /// Used only if there is no other.
+    pub avoid: Vec<EndpointKey>,
+    /// A hard filter on every leg.
+    pub only: Option<fn(&Target) -> bool>,
+    /// An engine that answers whole gives no sign of when its prefill ended.
+    pub streaming: bool,
+}
+
+impl Demand {
+    /// A streamed request that may go anywhere.
+    pub fn new(model: Arc<str>, prompt: Prompt, arrived: Instant) -> Self {
+        Self {
+            model,
+            prompt,
+            max_output: None,
+            arrived,
+            priority: 0,
+            session: None,
+            shape: Shape::Any,
+            pins: Pins::default(),
+            avoid: Vec::new(),
+            only: None,
+            streaming: true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    Any,
+    /// Must not be handed off: a hybrid, else a D, else a P that serves alone.
+    Alone,
+    /// Generates nothing: a hybrid, else a P, else a D. It is never queued or indexed.
+    OneLeg,
+    /// Alone on that endpoint, even if it is paused or draining.
+    At(EndpointKey),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pins {
+    pub prefill: Option<InstanceId>,
+    pub decode: Option<InstanceId>,
+    pub hybrid: Option<InstanceId>,
+}
+
+impl Pins {
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Role, &InstanceId)> {
+        let pins = [
+            (Role::Prefill, &self.prefill),
+            (Role::Decode, &self.decode),
+            (Role::Hybrid, &self.hybrid),
+        ];
+        pins.into_iter()
+            .filter_map(|(role, id)| Some((role, id.as_ref()?)))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.prefill.is_none() && self.decode.is_none() && self.hybrid.is_none()
+    }
+}
+
+/// One image, sound or video that needs an E.
+#[derive(Clone, Copy, Debug)]
+pub struct EncodeDemand<'a> {
+    pub model: &'a str,
+    pub media: PromptPart<'a>,
+    pub pin: Option<&'a InstanceId>,
+    pub avoid: &'a [EndpointKey],
+}
+
+#[derive(Debug)]
+pub enum Admission {
+    Placed(Placement),
+    Queued(Ticket),
+}
+
+#[derive(Debug)]
+pub struct Placement {
+    pub legs: Legs,
+    /// Why this endpoint was chosen, as one of a few fixed words.
+    pub reason: &'static str,
+    pub prompt_tokens: u32,
+    pub predicted_cached: u32,
+}
+
+#[derive(Debug)]
+pub enum Legs {
+    Alone(Lease),
+    Pair {
+        prefill: Lease,
+        decode: Lease,
+        protocol: Protocol,
+    },
+}
+
+/// Why a request gets no place. The messages are for clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("no engine is available")]
+    NoInstances,
+    #[error("no engine serves this model")]
+    UnknownModel,
+    #[error("several models are served, so the request must name one in \"model\"")]
+    ModelRequired,
+    #[error("the model cannot be served now: its readiness is {}", .0.name())]
+    NotRunnable(Readiness),
+    #[error("the queue is full")]
+    QueueFull,
+    #[error("the pinned {role} instance {why}")]
+    BadPin {
+        role: Role,
+        why: &'static str,
+        /// Whether the same request may work later.
+        transient: bool,
+    },
+    #[error("no available engine can serve this kind of request")]
+    Unsuitable,
+}
