@@ -1,1 +1,59 @@
 //! Turns arguments and configuration into valid types, and wires the router together.
+
+mod completions;
+
+use std::{io, process::ExitCode, thread};
+
+use clap::{Parser, Subcommand};
+use tokio::runtime::{Builder, Runtime};
+
+/// A router for LLM fleets that run prefill and decode on separate GPUs.
+#[derive(Parser)]
+#[command(name = "baton", version, max_term_width = 100)]
+#[command(after_help = "Start with `baton demo`, which needs no GPU.")]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a completion script for a shell
+    Completions(completions::Args),
+}
+
+impl Command {
+    async fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Completions(args) => completions::run(args),
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    run(Cli::parse().command).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    // A stream holds up to three descriptors, and the usual soft limit is 1,024.
+    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+        eprintln!("warning: cannot raise the limit on open files: {error}");
+    }
+    let runtime = runtime()?;
+    let outcome = runtime.block_on(command.run());
+    // A name look-up that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// On one core, work stealing is all cost.
+fn runtime() -> io::Result<Runtime> {
+    let mut builder = match thread::available_parallelism().map_or(1, usize::from) {
+        1 => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    };
+    builder.enable_all().build()
+}

@@ -1,1 +1,3 @@
 //! Listeners, their tower layers, the inference and admin routes, and shutdown.
+
+pub mod admin;

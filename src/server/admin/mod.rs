@@ -1,0 +1,50 @@
+//! The routes of the admin listener. Each file adds its own.
+
+mod error;
+mod json_body;
+
+use axum::{
+    Router,
+    extract::DefaultBodyLimit,
+    http::{Method, StatusCode, Uri},
+};
+use tokio_util::sync::CancellationToken;
+
+pub use error::ApiError;
+pub use json_body::JsonBody;
+
+/// Motor's controller sends the whole fleet in one body, and this is its limit.
+const MAX_BODY_BYTES: usize = 10 << 20;
+
+#[derive(Clone)]
+pub struct AdminState {
+    /// Cancelled when shutdown begins.
+    pub draining: CancellationToken,
+}
+
+pub fn routes(state: AdminState) -> Router {
+    Router::new()
+        .fallback(no_such_route)
+        .method_not_allowed_fallback(no_such_method)
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .with_state(state)
+}
+
+async fn no_such_route(uri: Uri) -> ApiError {
+    let path = uri.path();
+    let hint = match path.starts_with("/v1/") {
+        true => "; inference is served on the other listener",
+        false => "",
+    };
+    let message = format!("the admin listener has no route {path}{hint}");
+    ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
+}
+
+async fn no_such_method(method: Method, uri: Uri) -> ApiError {
+    let message = format!("{} does not take {method}", uri.path());
+    ApiError::new(
+        StatusCode::METHOD_NOT_ALLOWED,
+        "method_not_allowed",
+        message,
+    )
+}
