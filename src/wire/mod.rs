@@ -1,5 +1,17 @@
-//! JSON and SSE as bytes.
+//! JSON and SSE as bytes: a validating scan, borrowed views, splicing, and event framing.
+//!
+//! Nothing here builds a document tree or copies a large value.
 
 mod error_body;
+mod json;
+mod object;
+mod rope;
+mod scan;
+mod sse;
 
 pub use error_body::{ErrorBody, ErrorShape};
+pub use json::{Json, quoted};
+pub use object::{Edits, Object};
+pub use rope::Rope;
+pub use scan::JsonError;
+pub use sse::{EventTooLarge, SseEvent, SseFramer, sse_events, write_event};

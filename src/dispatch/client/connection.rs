@@ -1,0 +1,187 @@
+//! One connection to a server, plain or TLS.
+
+use std::{
+    cell::RefCell,
+    future::poll_fn,
+    io::{self, IoSlice},
+    iter,
+    pin::Pin,
+    task::{Context, Poll, Waker, ready},
+    time::Duration,
+};
+
+use smallvec::SmallVec;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+    time::timeout,
+};
+
+use super::{ClientOptions, TransportError};
+use crate::{fleet::Address, wire::Rope};
+
+thread_local! {
+    /// Every read on a thread lands here first, so that a waiting connection needs no buffer.
+    static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; 64 * 1024].into());
+}
+
+trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {
+    fn tcp(&self) -> &TcpStream;
+}
+
+impl Stream for TcpStream {
+    fn tcp(&self) -> &TcpStream {
+        self
+    }
+}
+
+pub struct Connection(Box<dyn Stream>);
+
+impl Connection {
+    /// Shows `use_bytes` what one read brought. That is nothing once the connection has ended.
+    pub fn poll_read<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        use_bytes: impl FnOnce(&[u8]) -> T,
+    ) -> Poll<io::Result<T>> {
+        SCRATCH.with_borrow_mut(|scratch| {
+            let mut buffer = ReadBuf::new(scratch);
+            ready!(Pin::new(&mut self.0).poll_read(cx, &mut buffer))?;
+            Poll::Ready(Ok(use_bytes(buffer.filled())))
+        })
+    }
+
+    /// Whether the server has closed it, or sent something unasked, while it was idle.
+    pub fn is_spoiled(&mut self) -> bool {
+        self.poll_read(&mut Context::from_waker(Waker::noop()), |_| ())
+            .is_ready()
+    }
+
+    /// Writes a request and says whether all of it went. A server may answer or close before it
+    /// has read a large body, so a failure here is left for the read that follows to explain.
+    pub async fn write(&mut self, head: &[u8], body: &Rope, on_sent: impl FnOnce()) -> bool {
+        let pieces = iter::once(head)
+            .chain(body.pieces())
+            .filter(|piece| !piece.is_empty());
+        let mut slices: SmallVec<[IoSlice<'_>; 8]> = pieces.map(IoSlice::new).collect();
+        let mut rest = &mut slices[..];
+        let sent = poll_fn(|cx| {
+            while !rest.is_empty() {
+                match Pin::new(&mut self.0).poll_write_vectored(cx, rest) {
+                    Poll::Ready(Ok(written @ 1..)) => IoSlice::advance_slices(&mut rest, written),
+                    Poll::Ready(_) => return Poll::Ready(false),
+                    Poll::Pending if self.has_answered(cx) => return Poll::Ready(false),
+                    Poll::Pending => return Poll::Pending,
+                }
+            }
+            Pin::new(&mut self.0)
+                .poll_flush(cx)
+                .map(|flushed| flushed.is_ok())
+        })
+        .await;
+        if sent {
+            on_sent();
+        }
+        sent
+    }
+
+    /// Only a plain connection can tell: under TLS, what arrives early may be a session ticket.
+    fn has_answered(&self, cx: &mut Context<'_>) -> bool {
+        let mut start = [0; 5];
+        let mut start = ReadBuf::new(&mut start);
+        self.0.tcp().poll_peek(cx, &mut start).is_ready() && b"HTTP/".starts_with(start.filled())
+    }
+}
+
+pub struct Connector {
+    timeout: Duration,
+    #[cfg(feature = "tls")]
+    tls: tls::Handshaker,
+}
+
+impl Connector {
+    pub fn new(options: &ClientOptions) -> Self {
+        Self {
+            timeout: options.timeouts.connect,
+            #[cfg(feature = "tls")]
+            tls: tls::Handshaker(options.tls.clone()),
+        }
+    }
+
+    pub async fn connect(&self, to: &Address) -> Result<Connection, TransportError> {
+        let connecting = async {
+            let tcp = TcpStream::connect((to.host(), to.port()))
+                .await
+                .map_err(TransportError::Connect)?;
+            tcp.set_nodelay(true).map_err(TransportError::Connect)?;
+            if to.is_tls() {
+                self.secure(tcp, to).await.map_err(TransportError::Tls)
+            } else {
+                Ok(Connection(Box::new(tcp)))
+            }
+        };
+        timeout(self.timeout, connecting)
+            .await
+            .map_err(|_| TransportError::ConnectTimeout(self.timeout))?
+    }
+
+    #[cfg(feature = "tls")]
+    async fn secure(&self, tcp: TcpStream, to: &Address) -> io::Result<Connection> {
+        Ok(Connection(Box::new(
+            self.tls.shake_hands(tcp, to.host()).await?,
+        )))
+    }
+
+    #[cfg(not(feature = "tls"))]
+    async fn secure(&self, _: TcpStream, _: &Address) -> io::Result<Connection> {
+        Err(io::Error::other(
+            "this build of Baton lacks the `tls` feature",
+        ))
+    }
+}
+
+#[cfg(feature = "tls")]
+mod tls {
+    use std::{
+        io,
+        sync::{Arc, LazyLock},
+    };
+
+    use arc_swap::ArcSwap;
+    use rustls::{ClientConfig, RootCertStore, crypto::ring, pki_types::ServerName};
+    use tokio::net::TcpStream;
+    use tokio_rustls::{TlsConnector, client::TlsStream};
+
+    static SYSTEM_ROOTS: LazyLock<Result<Arc<ClientConfig>, rustls::Error>> = LazyLock::new(|| {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        let builder = ClientConfig::builder_with_provider(ring::default_provider().into());
+        let builder = builder.with_safe_default_protocol_versions()?;
+        Ok(Arc::new(
+            builder.with_root_certificates(roots).with_no_client_auth(),
+        ))
+    });
+
+    impl super::Stream for TlsStream<TcpStream> {
+        fn tcp(&self) -> &TcpStream {
+            self.get_ref().0
+        }
+    }
+
+    pub struct Handshaker(pub Option<Arc<ArcSwap<ClientConfig>>>);
+
+    impl Handshaker {
+        pub async fn shake_hands(
+            &self,
+            tcp: TcpStream,
+            host: &str,
+        ) -> io::Result<TlsStream<TcpStream>> {
+            let config = match &self.0 {
+                Some(config) => config.load_full(),
+                None => SYSTEM_ROOTS.clone().map_err(io::Error::other)?,
+            };
+            let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+            TlsConnector::from(config).connect(name, tcp).await
+        }
+    }
+}

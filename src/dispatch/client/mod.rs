@@ -1,0 +1,175 @@
+//! A pooled HTTP/1.1 client that works inside its caller's task.
+//!
+//! hyper's client gives each connection a task and a read buffer of its own, and passes a reply on
+//! chunk by chunk. Here a request is one vectored write, whatever one read brings leaves in one
+//! piece, and a waiting stream holds no buffer. Dropping a call or its reply closes the connection.
+
+mod connection;
+mod framing;
+mod head;
+mod pool;
+mod reply;
+
+use std::{io, sync::Arc, time::Duration};
+
+use arc_swap::ArcSwapOption;
+use bytes::Bytes;
+use http::{Method, Request, Response, header};
+
+pub(super) use self::head::Head;
+pub use self::reply::Reply;
+use self::{connection::Connector, pool::Pools};
+use super::Timeouts;
+use crate::{fleet::Address, wire::Rope};
+
+/// Its messages name no address, so they may be shown to clients.
+#[derive(Debug, thiserror::Error)]
+pub enum TransportError {
+    #[error("could not connect: {0}")]
+    Connect(io::Error),
+    #[error("could not connect within {}", humantime::format_duration(*.0))]
+    ConnectTimeout(Duration),
+    #[error("the TLS handshake failed")]
+    Tls(#[source] io::Error),
+    /// The engine closed an idle connection just as it was reused.
+    #[error("a reused connection closed before any response")]
+    Stale,
+    #[error("the connection closed before the response was complete")]
+    Closed,
+    #[error("the response is not valid HTTP: {0}")]
+    Malformed(&'static str),
+    #[error("the response is larger than the limit of {0} bytes")]
+    TooLarge(usize),
+}
+
+#[derive(Default)]
+pub struct ClientOptions {
+    pub timeouts: Timeouts,
+    /// Sent as a bearer token with every call that has no `Authorization` header of its own.
+    pub api_key: Option<String>,
+    /// Without it, servers are checked against the system's roots.
+    #[cfg(feature = "tls")]
+    pub tls: Option<Arc<arc_swap::ArcSwap<rustls::ClientConfig>>>,
+}
+
+/// Only connecting has a deadline here. Callers bound the rest.
+#[derive(Clone)]
+pub struct Client(Arc<Shared>);
+
+struct Shared {
+    connector: Connector,
+    pools: Arc<Pools>,
+    authorization: ArcSwapOption<String>,
+}
+
+/// Whether a call may use a connection that has been used before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reuse {
+    Allowed,
+    Never,
+}
+
+impl Client {
+    /// Call it inside a runtime.
+    pub fn new(options: ClientOptions) -> Self {
+        let client = Self(Arc::new(Shared {
+            connector: Connector::new(&options),
+            pools: Pools::start(options.timeouts.idle_connection),
+            authorization: ArcSwapOption::empty(),
+        }));
+        client.set_api_key(options.api_key.as_deref());
+        client
+    }
+
+    pub fn set_api_key(&self, key: Option<&str>) {
+        self.0
+            .authorization
+            .store(key.map(|key| Arc::new(format!("Bearer {key}"))));
+    }
+
+    pub async fn get(
+        &self,
+        to: &Address,
+        path: &str,
+        limit: usize,
+    ) -> Result<Response<Bytes>, TransportError> {
+        let head = Head::new(&Method::GET, to, path);
+        self.open_twice(to, head, Bytes::new())
+            .await?
+            .into_response(limit)
+            .await
+    }
+
+    /// Sends `request`, whose URI is a path, and reads a whole response of at most `limit` bytes.
+    pub async fn fetch(
+        &self,
+        to: &Address,
+        request: Request<Bytes>,
+        limit: usize,
+    ) -> Result<Response<Bytes>, TransportError> {
+        self.open(to, request).await?.into_response(limit).await
+    }
+
+    /// Sends `request`, whose URI is a path, and waits for the response's head.
+    pub async fn open(
+        &self,
+        to: &Address,
+        request: Request<Bytes>,
+    ) -> Result<Reply, TransportError> {
+        let (parts, body) = request.into_parts();
+        let path = parts.uri.path_and_query().map_or("/", |path| path.as_str());
+        let mut head = Head::new(&parts.method, to, path);
+        for (name, value) in &parts.headers {
+            if name != header::HOST && name != header::CONTENT_LENGTH {
+                head.header(name.as_str(), value.as_bytes());
+            }
+        }
+        self.open_twice(to, head, body).await
+    }
+
+    async fn open_twice(
+        &self,
+        to: &Address,
+        head: Head,
+        body: Bytes,
+    ) -> Result<Reply, TransportError> {
+        match self
+            .send(to, head.clone(), body.clone().into(), Reuse::Allowed, || {})
+            .await
+        {
+            Err(TransportError::Stale) => {
+                self.send(to, head, body.into(), Reuse::Never, || {}).await
+            }
+            result => result,
+        }
+    }
+
+    /// Sends a request once. `on_sent` runs as soon as all of it is written.
+    pub(super) async fn send(
+        &self,
+        to: &Address,
+        head: Head,
+        body: Rope,
+        reuse: Reuse,
+        on_sent: impl FnOnce(),
+    ) -> Result<Reply, TransportError> {
+        let head = head.finish(
+            self.0.authorization.load().as_deref().map(String::as_str),
+            body.size(),
+        );
+        let pool = self.0.pools.of(to);
+        let pooled = (reuse == Reuse::Allowed).then(|| pool.take()).flatten();
+        let was_pooled = pooled.is_some();
+        let mut connection = match pooled {
+            Some(connection) => connection,
+            None => Box::pin(self.0.connector.connect(to)).await?,
+        };
+        let sent_whole = connection.write(&head, &body, on_sent).await;
+        drop((head, body));
+        match Reply::receive(connection, sent_whole.then_some(pool)).await? {
+            Some(reply) => Ok(reply),
+            None if was_pooled => Err(TransportError::Stale),
+            None => Err(TransportError::Closed),
+        }
+    }
+}

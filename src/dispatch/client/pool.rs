@@ -1,0 +1,84 @@
+//! Idle connections, retired before the engines' own keep-alive would close them.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use rustc_hash::FxBuildHasher;
+use tokio::time::{Instant, sleep};
+
+use super::connection::Connection;
+use crate::fleet::Address;
+
+const SWEEP_EVERY: Duration = Duration::from_millis(500);
+
+pub struct Pools {
+    by_address: DashMap<Address, Arc<Pool>, FxBuildHasher>,
+    max_idle: Duration,
+}
+
+impl Pools {
+    pub fn start(max_idle: Duration) -> Arc<Self> {
+        let pools = Arc::new(Self {
+            by_address: DashMap::default(),
+            max_idle,
+        });
+        tokio::spawn(sweep(Arc::downgrade(&pools)));
+        pools
+    }
+
+    pub fn of(&self, address: &Address) -> Arc<Pool> {
+        if let Some(pool) = self.by_address.get(address) {
+            return pool.clone();
+        }
+        let empty = || {
+            Arc::new(Pool {
+                idle: Mutex::default(),
+                max_idle: self.max_idle,
+            })
+        };
+        self.by_address
+            .entry(address.clone())
+            .or_insert_with(empty)
+            .clone()
+    }
+}
+
+async fn sweep(pools: Weak<Pools>) {
+    loop {
+        sleep(SWEEP_EVERY).await;
+        let Some(pools) = pools.upgrade() else { return };
+        pools.by_address.retain(|_, pool| {
+            let mut idle = pool.idle.lock();
+            let expired = idle.partition_point(|(_, since)| since.elapsed() >= pool.max_idle);
+            idle.drain(..expired);
+            !idle.is_empty() || Arc::strong_count(pool) > 1
+        });
+    }
+}
+
+/// The idle connections to one server, oldest first.
+pub struct Pool {
+    idle: Mutex<VecDeque<(Connection, Instant)>>,
+    max_idle: Duration,
+}
+
+impl Pool {
+    /// The newest is the least likely to have been closed, and leaves spare ones to expire.
+    pub fn take(&self) -> Option<Connection> {
+        loop {
+            let (mut connection, since) = self.idle.lock().pop_back()?;
+            if since.elapsed() < self.max_idle && !connection.is_spoiled() {
+                return Some(connection);
+            }
+        }
+    }
+
+    pub fn put(&self, connection: Connection) {
+        self.idle.lock().push_back((connection, Instant::now()));
+    }
+}

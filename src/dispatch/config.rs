@@ -1,0 +1,123 @@
+//! The deadlines, limits and retry settings of a request.
+
+use std::{net::SocketAddr, time::Duration};
+
+use bytesize::ByteSize;
+use serde::Deserialize;
+
+use crate::fleet::Address;
+
+/// One deadline for each phase. A stream's total length has none.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Timeouts {
+    #[serde(with = "humantime_serde")]
+    pub connect: Duration,
+    /// From the start of an attempt to P's answer and a stream's first content.
+    #[serde(with = "humantime_serde")]
+    pub first_token: Duration,
+    /// Between events. Time spent waiting for a slow client does not count.
+    #[serde(with = "humantime_serde")]
+    pub stall: Duration,
+    /// For an answer that is not streamed.
+    #[serde(with = "humantime_serde")]
+    pub answer: Duration,
+    /// How long a stream's 200 and opening events may wait for real content.
+    #[serde(with = "humantime_serde")]
+    pub hold: Duration,
+    /// How long a pooled connection may rest. Engines close theirs after 5 s.
+    #[serde(with = "humantime_serde")]
+    pub idle_connection: Duration,
+    /// For a client to send its whole body.
+    #[serde(with = "humantime_serde")]
+    pub client_body: Duration,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self {
+            connect: Duration::from_secs(2),
+            first_token: Duration::from_secs(600),
+            stall: Duration::from_secs(120),
+            answer: Duration::from_secs(3600),
+            hold: Duration::from_secs(15),
+            idle_connection: Duration::from_secs(4),
+            client_body: Duration::from_secs(120),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    /// One request body.
+    pub body: ByteSize,
+    /// All the request bodies held at one time.
+    pub buffered_bodies: ByteSize,
+    /// Levels of JSON in a request.
+    pub nesting: usize,
+    /// One SSE event.
+    pub event: ByteSize,
+    /// A reply of E or P. A larger whole answer is still relayed, but as it comes, with no retry.
+    pub reply: ByteSize,
+    /// Prompts times samples in a request that is fanned out.
+    pub sequences: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            body: ByteSize::mib(64),
+            buffered_bodies: ByteSize::gib(1),
+            nesting: 256,
+            event: ByteSize::mib(16),
+            reply: ByteSize::mib(16),
+            sequences: 128,
+        }
+    }
+}
+
+pub(super) fn in_bytes(size: ByteSize) -> usize {
+    size.as_u64().try_into().unwrap_or(usize::MAX)
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RetryConfig {
+    /// Counting the first.
+    pub attempts: u32,
+    /// Retries allowed across the fleet, as a share of recent requests.
+    pub budget: f32,
+    /// Whether a stream that is cut continues on another pair.
+    pub resume: bool,
+}
+
+impl Default for RetryConfig {
+    fn default() -> Self {
+        Self {
+            attempts: 3,
+            budget: 0.2,
+            resume: true,
+        }
+    }
+}
+
+/// Where a `vllm-layerwise` D can reach the inference listener.
+#[derive(Clone, Debug)]
+pub enum CallbackBase {
+    Url(Address),
+    Listener(SocketAddr),
+}
+
+#[derive(Clone)]
+pub struct DispatchConfig {
+    pub timeouts: Timeouts,
+    pub limits: Limits,
+    pub retry: RetryConfig,
+    pub allow_pinning: bool,
+    pub callback: CallbackBase,
+    /// Whether a client's credentials are meant for the engines rather than for Baton.
+    pub forward_authorization: bool,
+    /// TensorRT-LLM's `internal_request_auth_key`.
+    pub trtllm_key: Option<String>,
+}
