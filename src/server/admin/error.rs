@@ -2,7 +2,10 @@
 
 use axum::{
     extract::rejection::{PathRejection, QueryRejection},
-    http::{StatusCode, header::CONTENT_TYPE},
+    http::{
+        StatusCode,
+        header::{CONTENT_TYPE, WWW_AUTHENTICATE},
+    },
     response::{IntoResponse, Response},
 };
 
@@ -58,6 +61,9 @@ impl IntoResponse for ApiError {
             message: &self.message,
         };
         let headers = [(CONTENT_TYPE, "application/json")];
-        (self.status, headers, body.to_json(ErrorShape::OpenAi)).into_response()
+        let challenge =
+            (self.status == StatusCode::UNAUTHORIZED).then_some([(WWW_AUTHENTICATE, "Bearer")]);
+        let body = body.to_json(ErrorShape::OpenAi);
+        (self.status, headers, challenge, body).into_response()
     }
 }

@@ -1,7 +1,9 @@
 //! The routes of the admin listener. Each file adds its own.
 
 mod error;
+mod guard;
 mod json_body;
+mod probes;
 
 use axum::{
     Router,
@@ -11,19 +13,24 @@ use axum::{
 use tokio_util::sync::CancellationToken;
 
 pub use error::ApiError;
+pub use guard::GuardedAdmin;
 pub use json_body::JsonBody;
+
+use crate::schedule::Scheduler;
 
 /// Motor's controller sends the whole fleet in one body, and this is its limit.
 const MAX_BODY_BYTES: usize = 10 << 20;
 
 #[derive(Clone)]
 pub struct AdminState {
+    pub scheduler: Scheduler,
     /// Cancelled when shutdown begins.
     pub draining: CancellationToken,
 }
 
 pub fn routes(state: AdminState) -> Router {
     Router::new()
+        .merge(probes::routes())
         .fallback(no_such_route)
         .method_not_allowed_fallback(no_such_method)
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
