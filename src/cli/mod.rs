@@ -1,6 +1,7 @@
 //! Turns arguments and configuration into valid types, and wires the router together.
 
 mod completions;
+mod sim;
 
 use std::{io, process::ExitCode, thread};
 
@@ -18,6 +19,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run one simulated engine, to try a deployment without a GPU
+    Sim(sim::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -25,6 +28,7 @@ enum Command {
 impl Command {
     async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Sim(args) => sim::run(args).await,
             Self::Completions(args) => completions::run(args),
         }
     }

@@ -1,1 +1,210 @@
-//! A strict simulated engine for each protocol.
+//! A strict simulated engine for every role and protocol.
+//!
+//! It shares no wire code with the router, so that a mistake in one shows up in the other.
+
+mod ask;
+mod cache;
+mod config;
+mod deliver;
+mod failure;
+mod faults;
+mod handoff;
+mod job;
+mod metrics;
+mod observe;
+mod one_leg;
+mod probes;
+mod process;
+mod prompt;
+mod rank;
+mod reply;
+mod server;
+mod stored;
+mod text;
+
+use std::{io, net::SocketAddr, sync::Arc};
+
+pub use config::{EngineConfig, MODEL, Timing};
+pub use faults::{Fault, Gate, Phase};
+pub use observe::{Counts, SeenRequest};
+use parking_lot::Mutex;
+use serde_json::Value;
+use tokio::{net::TcpSocket, task::JoinHandle};
+use tokio_util::sync::DropGuard;
+
+use self::{
+    ask::{Api, Ask},
+    process::{Controls, Process},
+};
+use crate::{
+    fleet::{Address, EndpointSpec, Role},
+    protocol::{Engine, Protocol},
+};
+
+const BACKLOG: u32 = 4096;
+
+/// A running engine. Dropping it stops it.
+pub struct SimEngine {
+    config: EngineConfig,
+    address: Address,
+    controls: Arc<Controls>,
+    running: Mutex<Option<(DropGuard, JoinHandle<()>)>>,
+    /// While the engine is down its ports stay bound, so that nothing else takes them.
+    reserved: Mutex<Option<Ports>>,
+}
+
+struct Ports {
+    api: TcpSocket,
+    bootstrap: TcpSocket,
+}
+
+impl Ports {
+    fn bind(config: &EngineConfig) -> io::Result<Self> {
+        let bootstrap = SocketAddr::new(config.listen.ip(), config.bootstrap_port);
+        Ok(Self {
+            api: bind(config.listen)?,
+            bootstrap: bind(bootstrap)?,
+        })
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address).map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot listen on {address}: {error}"))
+    })?;
+    Ok(socket)
+}
+
+impl SimEngine {
+    pub async fn start(mut config: EngineConfig) -> io::Result<Self> {
+        let ports = Ports::bind(&config)?;
+        config.listen = ports.api.local_addr()?;
+        config.bootstrap_port = ports.bootstrap.local_addr()?.port();
+        let engine = Self {
+            address: config
+                .listen
+                .to_string()
+                .parse()
+                .map_err(io::Error::other)?,
+            config,
+            controls: Arc::default(),
+            running: Mutex::default(),
+            reserved: Mutex::new(Some(ports)),
+        };
+        engine.revive()?;
+        Ok(engine)
+    }
+
+    /// With the ports that were bound.
+    pub fn config(&self) -> &EngineConfig {
+        &self.config
+    }
+
+    pub fn address(&self) -> Address {
+        self.address.clone()
+    }
+
+    /// The address, with the one thing that a router cannot find out: Mooncake's bootstrap port.
+    pub fn endpoint(&self) -> EndpointSpec {
+        let config = &self.config;
+        let hidden = config.protocol == Protocol::VllmMooncake && config.role == Role::Prefill;
+        EndpointSpec {
+            bootstrap_port: hidden.then_some(config.bootstrap_port),
+            ..self.address().into()
+        }
+    }
+
+    /// [`Self::endpoint`] as it is written on a command line.
+    pub fn url(&self) -> String {
+        match self.endpoint().bootstrap_port {
+            Some(port) => format!("{},bootstrap_port={port}", self.address),
+            None => self.address.to_string(),
+        }
+    }
+
+    /// Closes every connection, refuses new ones and loses all KV.
+    pub async fn kill(&self) {
+        let Some((stop, server)) = self.running.lock().take() else {
+            return;
+        };
+        drop(stop);
+        server.await.ok();
+        *self.reserved.lock() = Ports::bind(&self.config).ok();
+        self.controls.observer.count(|counts| counts.kv_held = 0);
+    }
+
+    /// Starts afresh on the same ports, unless it is running.
+    pub fn revive(&self) -> io::Result<()> {
+        let mut running = self.running.lock();
+        if running.is_none() {
+            let reserved = self.reserved.lock().take();
+            let ports = reserved.map_or_else(|| Ports::bind(&self.config), Ok)?;
+            let (api, bootstrap) = (ports.api.listen(BACKLOG)?, ports.bootstrap.listen(BACKLOG)?);
+            let process = Process::start(self.config.clone(), self.controls.clone());
+            let stop = process.stopped.clone().drop_guard();
+            *running = Some((stop, tokio::spawn(server::serve(process, api, bootstrap))));
+        }
+        Ok(())
+    }
+
+    /// Replaces the LoRA adapters that it lists and serves.
+    pub fn set_adapters(&self, names: &[&str]) {
+        *self.controls.adapters.lock() = names.iter().map(ToString::to_string).collect();
+    }
+
+    /// Strikes one request. Several such faults go to the next requests in turn.
+    pub fn inject(&self, phase: Phase, fault: Fault) {
+        self.controls.injected.lock().once.push_back((phase, fault));
+    }
+
+    /// Strikes every request until [`Self::heal`].
+    pub fn inject_always(&self, phase: Phase, fault: Fault) {
+        self.controls.injected.lock().standing.push((phase, fault));
+    }
+
+    /// Holds every request at `phase` until the gate is opened.
+    pub fn gate(&self, phase: Phase) -> Gate {
+        let gate = Gate::default();
+        self.inject_always(phase, Fault::Wait(gate.clone()));
+        gate
+    }
+
+    /// Spares the requests that have not arrived yet.
+    pub fn heal(&self) {
+        *self.controls.injected.lock() = faults::Injected::default();
+    }
+
+    pub fn counts(&self) -> Counts {
+        *self.controls.observer.counts.borrow()
+    }
+
+    pub async fn until(&self, reached: impl FnMut(&Counts) -> bool) {
+        let mut counts = self.controls.observer.counts.subscribe();
+        counts.wait_for(reached).await.ok();
+    }
+
+    /// Waits until some caller has hung up on a request.
+    pub async fn saw_disconnect(&self) {
+        self.until(|counts| counts.disconnects > 0).await;
+    }
+
+    /// The latest `remembered_requests` requests, oldest first.
+    pub fn requests(&self) -> Vec<SeenRequest> {
+        self.controls.observer.seen.lock().iter().cloned().collect()
+    }
+}
+
+/// The text of each choice that a healthy engine gives for this request, or none for a bad request.
+pub fn expected_texts(path: &str, body: &Value) -> Vec<String> {
+    let ask = Api::at(path, Engine::Sglang)
+        .and_then(|api| Ask::read(api, Engine::Sglang, body.clone(), Default::default()).ok());
+    let sequences = ask.iter().flat_map(Ask::sequences);
+    sequences
+        .map(|sequence| sequence.completed().text)
+        .collect()
+}

@@ -1,0 +1,99 @@
+//! `baton sim`: one simulated engine.
+
+use std::{net::SocketAddr, process::ExitCode, time::Duration};
+
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{
+    fleet::Role,
+    protocol::Protocol,
+    sim::engine::{EngineConfig, MODEL, SimEngine, Timing},
+};
+
+/// Where routers look for Mooncake's bootstrap server, which no route reveals.
+const MOONCAKE_BOOTSTRAP_PORT: u16 = 8998;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// encode, prefill, decode or hybrid
+    #[arg(long, default_value = "hybrid")]
+    role: Role,
+    /// vllm-nixl, sglang, vllm-mooncake, vllm-layerwise or trtllm
+    #[arg(long, default_value = "vllm-nixl")]
+    protocol: Protocol,
+    /// Where to listen; port 0 takes any free one
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8000")]
+    listen: SocketAddr,
+    /// A model to serve; may be repeated
+    #[arg(long = "model", value_name = "NAME", default_value = MODEL)]
+    models: Vec<String>,
+    /// The port over which KV moves [default: 8998 on a vllm-mooncake P, else any free one]
+    #[arg(long, value_name = "PORT")]
+    bootstrap_port: Option<u16>,
+    /// Data-parallel ranks
+    #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1024))]
+    ranks: u32,
+    /// Prompt tokens computed per second, on each rank
+    #[arg(long, value_name = "TOKENS", default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..))]
+    prefill_rate: u32,
+    /// The time between two output tokens
+    #[arg(long, value_name = "DURATION", default_value = "20ms", value_parser = humantime::parse_duration)]
+    token_gap: Duration,
+    /// Answer without any delay
+    #[arg(long, conflicts_with_all = ["prefill_rate", "token_gap"])]
+    instant: bool,
+    /// The size of each rank's prefix cache
+    #[arg(long, value_name = "TOKENS", default_value_t = EngineConfig::default().cache_tokens)]
+    cache_tokens: usize,
+    /// Let a D serve requests that have no hand-off, as vLLM and TensorRT-LLM do
+    #[arg(long)]
+    serve_alone: bool,
+    /// Require this bearer token
+    #[arg(
+        long,
+        value_name = "KEY",
+        env = "BATON_SIM_API_KEY",
+        hide_env_values = true
+    )]
+    api_key: Option<String>,
+}
+
+impl From<Args> for EngineConfig {
+    fn from(args: Args) -> Self {
+        let usual_port = match (args.role, args.protocol) {
+            (Role::Prefill, Protocol::VllmMooncake) => MOONCAKE_BOOTSTRAP_PORT,
+            _ => 0,
+        };
+        let timed = Timing {
+            prefill_per_token: Duration::from_secs(1) / args.prefill_rate,
+            token_gap: args.token_gap,
+            ..Timing::GPU
+        };
+        Self {
+            role: args.role,
+            protocol: args.protocol,
+            models: args.models,
+            listen: args.listen,
+            bootstrap_port: args.bootstrap_port.unwrap_or(usual_port),
+            ranks: args.ranks,
+            timing: if args.instant { Timing::INSTANT } else { timed },
+            cache_tokens: args.cache_tokens,
+            api_key: args.api_key,
+            require_handoff: args.role == Role::Decode && !args.serve_alone,
+            ..Self::default()
+        }
+    }
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    // A container's first process ignores the signals that it does not handle.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let engine = SimEngine::start(args.into()).await?;
+    let EngineConfig { role, protocol, .. } = engine.config();
+    println!("Simulated {protocol} {role} engine on {}", engine.url());
+    tokio::select! {
+        interrupted = tokio::signal::ctrl_c() => interrupted?,
+        _ = terminate.recv() => {}
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,51 @@
+//! SGLang's bootstrap keys.
+
+use serde_json::Value;
+
+use super::{Cached, Collect, Handoff, Leg, Manner, Offer, Source, peer, transfer_failed};
+use crate::sim::engine::failure::Failure;
+
+pub fn read(leg: &Leg) -> Result<Handoff, Failure> {
+    let body = &leg.ask.body;
+    let field = |key: &str| match &body[key] {
+        list @ Value::Array(_) => &list[leg.prompt],
+        single => single,
+    };
+    // A single room for a batch expands to one for each prompt.
+    let offset = if body["bootstrap_room"].is_array() {
+        0
+    } else {
+        leg.prompt as u64
+    };
+    let room = field("bootstrap_room").as_i64().filter(|&room| room > 0);
+    let Some(room) = room.map(|room| room.unsigned_abs() + offset) else {
+        return Err(Failure::bad_request(
+            "Invalid request: Disaggregated request received without bootstrap room id.",
+        ));
+    };
+    let stated_rank = field("disagg_prefill_dp_rank");
+    let claim = leg.claim(room, stated_rank.clone());
+    if leg.is_prefill() {
+        let by_room = room % leg.process.ranks.len() as u64;
+        if stated_rank.as_u64().unwrap_or(by_room) != u64::from(leg.rank.number) {
+            return Err(transfer_failed(
+                "D would look for this room on another rank",
+            ));
+        }
+        return Ok(Handoff::Offer(Offer {
+            claim,
+            manner: Manner::HoldOut,
+            describe: None,
+        }));
+    }
+    let from = peer(field("bootstrap_host"), field("bootstrap_port"))
+        .ok_or_else(|| transfer_failed("bootstrap_host or bootstrap_port is missing"))?;
+    Ok(Handoff::Collect(Collect {
+        claim,
+        source: Source::Pull {
+            from,
+            patient: true,
+        },
+        cached: Cached::Transferred,
+    }))
+}

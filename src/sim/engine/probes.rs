@@ -1,0 +1,71 @@
+//! What an engine says about itself.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{Phase, Timing, failure::Halt, process::Process};
+use crate::{fleet::Role, protocol::Engine};
+
+/// SGLang's `/health` generates a token, and looks for it once a second.
+const GENERATING_PROBE: Duration = Duration::from_secs(1);
+
+pub(super) async fn health(process: &Process, path: &str) -> Result<(), Halt> {
+    let mut script = process.controls.injected.lock().draw(true);
+    process.observer().count(|counts| counts.probes += 1);
+    let generates = process.engine() == Engine::Sglang && path != "/ready";
+    if generates && process.config.timing != Timing::INSTANT {
+        tokio::time::sleep(GENERATING_PROBE).await;
+    }
+    script.reach(Phase::Probe).await
+}
+
+pub(super) fn models(process: &Process) -> Value {
+    let owner = match process.engine() {
+        Engine::Sglang => "sglang",
+        Engine::Trtllm => "tensorrt_llm",
+        _ => "vllm",
+    };
+    let card = |id: &String, parent: Option<&str>| {
+        json!({
+            "id": id,
+            "object": "model",
+            "created": process.started.as_secs(),
+            "owned_by": owner,
+            "root": id,
+            "parent": parent,
+            "max_model_len": process.config.max_model_len,
+        })
+    };
+    let adapters = process.controls.adapters.lock();
+    let adapters = adapters
+        .iter()
+        .map(|id| card(id, Some(process.base_model())));
+    let models = process.config.models.iter().map(|id| card(id, None));
+    json!({"object": "list", "data": Value::from_iter(models.chain(adapters))})
+}
+
+/// SGLang's `/server_info`.
+pub(super) fn server_info(process: &Process) -> Value {
+    let config = &process.config;
+    let mode = match config.role {
+        Role::Prefill | Role::Decode => config.role.name(),
+        Role::Encode | Role::Hybrid => "null",
+    };
+    json!({
+        "served_model_name": process.base_model(),
+        "disaggregation_mode": mode,
+        "disaggregation_bootstrap_port": config.bootstrap_port,
+        "dp_size": process.ranks.len(),
+        "max_total_num_tokens": config.cache_tokens,
+    })
+}
+
+/// Mooncake's `/query`.
+pub(super) fn engine_ids(process: &Process) -> Value {
+    let ranks = process.ranks.iter();
+    let entry = |id| json!({"engine_id": id, "worker_addr": {}});
+    ranks
+        .map(|rank| (rank.number.to_string(), entry(&rank.engine_id)))
+        .collect()
+}

@@ -1,0 +1,179 @@
+//! One data-parallel rank: its prefill queue, its prefix cache and its figures.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+use super::{EngineConfig, Timing, cache::PrefixCache};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct RankFigures {
+    pub requests: usize,
+    pub waiting: usize,
+    pub kv_tokens: usize,
+    pub computed_tokens: usize,
+    pub cached_tokens: usize,
+    pub received_tokens: usize,
+    pub transfers: usize,
+    pub failed_transfers: usize,
+    pub generated_tokens: usize,
+}
+
+struct Prefill {
+    blocks: Vec<u64>,
+    tokens: usize,
+    cached: oneshot::Sender<usize>,
+}
+
+pub(super) struct Rank {
+    pub number: u32,
+    /// Random, so it changes with every restart.
+    pub engine_id: String,
+    timing: Timing,
+    figures: Mutex<RankFigures>,
+    cache: Mutex<PrefixCache>,
+    queue: Mutex<VecDeque<Prefill>>,
+    arrival: Notify,
+}
+
+impl Rank {
+    pub fn new(number: u32, config: &EngineConfig) -> Self {
+        Self {
+            number,
+            engine_id: format!("{:016x}_dp{number}", fastrand::u64(..)),
+            timing: config.timing,
+            figures: Mutex::default(),
+            cache: Mutex::new(PrefixCache::new(config.cache_tokens)),
+            queue: Mutex::default(),
+            arrival: Notify::new(),
+        }
+    }
+
+    pub fn figures(&self) -> RankFigures {
+        let queue = self.queue.lock();
+        RankFigures {
+            waiting: queue.iter().filter(|job| !job.cached.is_closed()).count(),
+            ..*self.figures.lock()
+        }
+    }
+
+    pub fn count(&self, change: impl FnOnce(&mut RankFigures)) {
+        change(&mut self.figures.lock());
+    }
+
+    pub fn admit(self: &Arc<Self>, kv_tokens: usize) -> Seat {
+        self.count(|figures| {
+            figures.requests += 1;
+            figures.kv_tokens += kv_tokens;
+        });
+        Seat {
+            rank: self.clone(),
+            kv_tokens,
+        }
+    }
+
+    /// Waits for a prompt's batch to be computed, and returns how many of its tokens were cached.
+    pub async fn prefill(&self, blocks: Vec<u64>, tokens: usize) -> usize {
+        let (cached, computed) = oneshot::channel();
+        self.queue.lock().push_back(Prefill {
+            blocks,
+            tokens,
+            cached,
+        });
+        self.arrival.notify_one();
+        computed.await.unwrap_or(0)
+    }
+
+    pub async fn decode_step(&self) {
+        let running = self.figures.lock().requests;
+        pause(self.timing.gap(running)).await;
+    }
+
+    pub async fn run_prefills(self: Arc<Self>) {
+        loop {
+            let (batch, uncached) = self.next_batch();
+            if batch.is_empty() {
+                self.arrival.notified().await;
+                continue;
+            }
+            pause(self.timing.prefill(uncached)).await;
+            for (job, cached) in batch {
+                self.cache.lock().store(&job.blocks);
+                self.count(|figures| {
+                    figures.cached_tokens += cached;
+                    figures.computed_tokens += job.tokens - cached;
+                });
+                job.cached.send(cached).ok();
+            }
+        }
+    }
+
+    /// The prompts that fit the token budget, each with its cached tokens, and the work they need.
+    fn next_batch(&self) -> (Vec<(Prefill, usize)>, usize) {
+        let mut queue = self.queue.lock();
+        queue.retain(|job| !job.cached.is_closed());
+        let (mut batch, mut uncached) = (Vec::new(), 0);
+        while let Some(job) = queue.pop_front() {
+            let cached = self.cache.lock().cached_tokens(&job.blocks);
+            if !batch.is_empty() && uncached + job.tokens - cached > self.timing.batch_tokens {
+                queue.push_front(job);
+                break;
+            }
+            uncached += job.tokens - cached;
+            batch.push((job, cached));
+        }
+        (batch, uncached)
+    }
+}
+
+/// Even a sleep of zero waits for the timer's next tick.
+async fn pause(time: Duration) {
+    if time.is_zero() {
+        tokio::task::coop::consume_budget().await;
+    } else {
+        tokio::time::sleep(time).await;
+    }
+}
+
+/// A request's place on a rank.
+pub(super) struct Seat {
+    pub rank: Arc<Rank>,
+    kv_tokens: usize,
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.rank.count(|figures| {
+            figures.requests -= 1;
+            figures.kv_tokens -= self.kv_tokens;
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+    use crate::sim::engine::cache::block_hashes;
+
+    #[tokio::test(start_paused = true)]
+    async fn prompts_share_a_batch_up_to_the_budget_and_cached_tokens_cost_nothing() {
+        let config = EngineConfig {
+            timing: Timing::GPU,
+            ..EngineConfig::default()
+        };
+        let rank = Arc::new(Rank::new(0, &config));
+        tokio::spawn(rank.clone().run_prefills());
+        let start = Instant::now();
+        let prefill = async |token| {
+            let cached = rank.prefill(block_hashes(0, &[token; 4000]), 4000).await;
+            (cached, start.elapsed().as_millis())
+        };
+
+        let done = tokio::join!(prefill(1), prefill(2), prefill(3), prefill(1));
+
+        assert_eq!(done, ((0, 810), (0, 810), (0, 1220), (4000, 1220)));
+    }
+}

@@ -1,0 +1,56 @@
+//! SGLang's `/generate`.
+
+use serde_json::{Value, json};
+
+use super::{Answer, data_event};
+use crate::sim::engine::text::Finish;
+
+fn logprobs(tokens: &[u32]) -> Value {
+    let entry = |&token: &u32| json!([-f64::from(token % 64) / 8.0, token, null]);
+    tokens.iter().map(entry).collect()
+}
+
+/// One sequence, with all of its text so far.
+fn output(answer: &Answer, index: usize) -> Value {
+    let (ask, sequence) = (&answer.ask, &answer.sequences[index]);
+    let prompt = index / ask.samples;
+    let finish = sequence.finish.map(|finish| match finish {
+        Finish::Length => json!({"type": "length", "length": sequence.tokens.len()}),
+        Finish::Stop | Finish::Recomputed => json!({"type": "stop", "matched": 2}),
+    });
+    let mut meta = json!({
+        "id": answer.id,
+        "finish_reason": finish,
+        "prompt_tokens": ask.prompts[prompt].len(),
+        "completion_tokens": sequence.tokens.len(),
+        "cached_tokens": answer.cached[prompt],
+    });
+    if ask.body["return_logprob"] == true {
+        meta["input_token_logprobs"] = match answer.computed_prompt {
+            true => logprobs(&ask.prompts[prompt]),
+            false => json!([]),
+        };
+        meta["output_token_logprobs"] = logprobs(&sequence.tokens);
+    }
+    json!({"text": sequence.text, "output_ids": sequence.tokens, "meta_info": meta})
+}
+
+fn is_batch(answer: &Answer) -> bool {
+    answer.ask.listed || answer.ask.samples > 1
+}
+
+pub fn whole(answer: &Answer) -> Value {
+    if !is_batch(answer) {
+        return output(answer, 0);
+    }
+    let indexes = 0..answer.sequences.len();
+    indexes.map(|index| output(answer, index)).collect()
+}
+
+pub fn delta(answer: &Answer, index: usize) -> String {
+    let mut output = output(answer, index);
+    if is_batch(answer) {
+        output["index"] = json!(index);
+    }
+    data_event(&output)
+}

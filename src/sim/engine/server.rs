@@ -1,0 +1,177 @@
+//! The engine's two listeners and their routes.
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use axum::{
+    Json,
+    body::{Body, to_bytes},
+    response::{IntoResponse, Response},
+};
+use http::{Method, Request, StatusCode};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use serde_json::{Value, json};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+};
+
+use super::{
+    SeenRequest,
+    ask::Api,
+    deliver::deliver,
+    failure::{Failure, Halt},
+    handoff::{TRANSFER_PATH, Transfer},
+    job::Job,
+    metrics, one_leg, probes,
+    process::Process,
+};
+use crate::{
+    fleet::Role,
+    protocol::{Engine, Protocol},
+};
+
+const BODY_LIMIT: usize = 256 << 20;
+const ACCEPT_BACK_OFF: Duration = Duration::from_millis(50);
+
+/// Serves until the process stops. When it returns, every socket is closed.
+pub(super) async fn serve(process: Arc<Process>, api: TcpListener, bootstrap: TcpListener) {
+    let mut connections = JoinSet::new();
+    loop {
+        let accepted = tokio::select! {
+            () = process.stopped.cancelled() => break,
+            Some(_) = connections.join_next() => continue,
+            accepted = api.accept() => accepted,
+            accepted = bootstrap.accept() => accepted,
+        };
+        match accepted {
+            Ok((stream, _)) => drop(connections.spawn(converse(process.clone(), stream))),
+            Err(_) => tokio::time::sleep(ACCEPT_BACK_OFF).await,
+        }
+    }
+    connections.shutdown().await;
+}
+
+async fn converse(process: Arc<Process>, stream: TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let local = stream.local_addr()?;
+    process.observer().count(|counts| counts.connections += 1);
+    let service = service_fn(|request| respond(&process, local, request));
+    http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(process.config.keep_alive)
+        .serve_connection(TokioIo::new(stream), service)
+        .await
+        .map_err(io::Error::other)
+}
+
+/// An error closes the connection without an answer.
+async fn respond(
+    process: &Arc<Process>,
+    local: SocketAddr,
+    request: Request<Incoming>,
+) -> io::Result<Response> {
+    let (head, body) = request.into_parts();
+    let body = to_bytes(Body::new(body), BODY_LIMIT).await;
+    let request = SeenRequest {
+        path: head.uri.path().to_owned(),
+        headers: head.headers,
+        body: body.map_err(io::Error::other)?,
+    };
+    let channel = SocketAddr::new(local.ip().to_canonical(), process.config.bootstrap_port);
+    let outcome = if local.port() == channel.port() {
+        bootstrap(process, &request).await
+    } else if !is_authorized(process, &request) {
+        Err(Failure::new(StatusCode::UNAUTHORIZED, "Unauthorized").into())
+    } else if head.method == Method::POST {
+        post(process, &request, channel).await
+    } else {
+        get(process, &request.path).await
+    };
+    match outcome {
+        Ok(response) => Ok(response),
+        Err(Halt::Failed(failure)) => Ok(failure.response(process.engine(), &request.path)),
+        Err(_) => Err(io::ErrorKind::ConnectionAborted.into()),
+    }
+}
+
+fn is_authorized(process: &Process, request: &SeenRequest) -> bool {
+    let Some(key) = &process.config.api_key else {
+        return true;
+    };
+    let open = ["/health", "/ready", "/metrics", "/prometheus"];
+    let bearer = request.header("authorization");
+    open.iter().any(|path| request.path.starts_with(path))
+        || bearer.and_then(|bearer| bearer.strip_prefix("Bearer ")) == Some(key)
+}
+
+fn reply(body: Value) -> Result<Response, Halt> {
+    Ok(Json(body).into_response())
+}
+
+fn not_found() -> Result<Response, Halt> {
+    Err(Failure::not_found("Not Found").into())
+}
+
+async fn bootstrap(process: &Process, request: &SeenRequest) -> Result<Response, Halt> {
+    let config = &process.config;
+    match (request.path.as_str(), config.role, config.protocol) {
+        (TRANSFER_PATH, ..) => reply(Transfer::serve(process, &request.body).await?),
+        ("/query", Role::Prefill, Protocol::VllmMooncake) => reply(probes::engine_ids(process)),
+        ("/health", Role::Prefill, Protocol::Sglang) => Ok("OK".into_response()),
+        _ => not_found(),
+    }
+}
+
+async fn get(process: &Process, path: &str) -> Result<Response, Halt> {
+    match (path, process.engine()) {
+        ("/health", _)
+        | ("/ready", Engine::Sglang)
+        | ("/health_generate", Engine::Sglang | Engine::Trtllm) => {
+            Ok(probes::health(process, path).await?.into_response())
+        }
+        ("/v1/models", _) => reply(probes::models(process)),
+        ("/server_info" | "/get_server_info", Engine::Sglang) => {
+            reply(probes::server_info(process))
+        }
+        ("/metrics", Engine::Trtllm) => reply(json!([])),
+        ("/metrics", _) | ("/prometheus/metrics", Engine::Trtllm) => {
+            Ok(metrics::render(process).into_response())
+        }
+        _ => match path.strip_prefix("/v1/responses/") {
+            Some(id) => reply(process.stored.get(id)?),
+            None => not_found(),
+        },
+    }
+}
+
+async fn post(
+    process: &Arc<Process>,
+    request: &SeenRequest,
+    channel: SocketAddr,
+) -> Result<Response, Halt> {
+    let path = request.path.as_str();
+    let remembered = process.config.remembered_requests;
+    let visit = process.observer().arrive(request, remembered);
+    if let Some(api) = Api::at(path, process.engine()) {
+        return deliver(
+            Job::admit(process.clone(), api, request, channel).await,
+            visit,
+        )
+        .await;
+    }
+    let stored = path.strip_prefix("/v1/responses/");
+    let outcome = match stored.and_then(|rest| rest.strip_suffix("/cancel")) {
+        Some(id) => process
+            .stored
+            .cancel(id)
+            .map_err(Halt::from)
+            .and_then(reply),
+        None if one_leg::PATHS.contains(&path) => {
+            one_leg::answer(process, request).await.and_then(reply)
+        }
+        None => not_found(),
+    };
+    visit.end();
+    outcome
+}
