@@ -1,0 +1,94 @@
+image:
+  # Build it from deploy/Dockerfile, and push it where your nodes can pull.
+  repository: baton
+  # The chart's appVersion when empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# With more than one, set secrets.shareState too.
+replicas: 1
+
+# Which Pods are engines.
+discovery:
+  # The release's namespace when empty.
+  namespace: ""
+  # Narrows the Pods that carry roleLabel, as in "app=llama,track!=canary".
+  selector: ""
+  roleLabel: baton/role
+  # Values of roleLabel that are not a role's name, as in {engine: hybrid}.
+  roles: {}
+  groupLabel: baton/group
+  # For Pods without a baton/port annotation. When null: the port named http, or else 8000.
+  port: null
+
+# More of baton.toml. The chart writes the [kubernetes], [shutdown] and [tls] tables itself.
+config: ""
+
+# Give each as a value, or as the name of a Secret that has it under `key`.
+secrets:
+  # Clients' keys, one a line. Without any, every client is served.
+  apiKey: {value: "", existingSecret: "", key: api-key}
+  # Sent to the engines.
+  engineKey: {value: "", existingSecret: "", key: engine-key}
+  # Without it, the admin API refuses changes.
+  adminToken: {value: "", existingSecret: "", key: admin-token}
+  # The URL of Redis or Valkey, as in redis://:password@valkey:6379.
+  shareState: {value: "", existingSecret: "", key: share-state}
+
+tls:
+  # A kubernetes.io/tls Secret for the inference listener.
+  secretName: ""
+  # Whether the admin listener uses it too.
+  admin: false
+  # A Secret whose ca.crt signs the engines' certificates.
+  engineCaSecretName: ""
+
+shutdown:
+  # How long a terminating replica still accepts requests, while Services catch up.
+  delaySeconds: 5
+  # How long its streams may then go on. The Pod's grace period follows from both.
+  deadlineSeconds: 600
+
+# "[::]" on an IPv6 cluster.
+listenHost: 0.0.0.0
+
+service:
+  type: ClusterIP
+  port: 8800
+  adminPort: 8801
+  annotations: {}
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+# Needs the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+  tlsConfig: {}
+
+# Simulated engines, to try the chart without GPUs.
+simulatedFleet:
+  enabled: false
+  protocol: vllm-nixl
+  replicas: {prefill: 2, decode: 2}
+
+resources:
+  requests: {cpu: 500m, memory: 256Mi}
+
+securityContext:
+  runAsNonRoot: true
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+
+extraEnv: []
+podAnnotations: {}
+podLabels: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
