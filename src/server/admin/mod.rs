@@ -2,7 +2,9 @@
 
 mod error;
 mod guard;
+mod instances;
 mod json_body;
+mod motor;
 mod probes;
 
 use axum::{
@@ -16,7 +18,10 @@ pub use error::ApiError;
 pub use guard::GuardedAdmin;
 pub use json_body::JsonBody;
 
-use crate::schedule::Scheduler;
+use crate::{
+    discovery::{Registrations, Sources},
+    schedule::Scheduler,
+};
 
 /// Motor's controller sends the whole fleet in one body, and this is its limit.
 const MAX_BODY_BYTES: usize = 10 << 20;
@@ -24,6 +29,8 @@ const MAX_BODY_BYTES: usize = 10 << 20;
 #[derive(Clone)]
 pub struct AdminState {
     pub scheduler: Scheduler,
+    pub registrations: Registrations,
+    pub sources: Sources,
     /// Cancelled when shutdown begins.
     pub draining: CancellationToken,
 }
@@ -31,6 +38,8 @@ pub struct AdminState {
 pub fn routes(state: AdminState) -> Router {
     Router::new()
         .merge(probes::routes())
+        .merge(instances::routes())
+        .merge(motor::routes())
         .fallback(no_such_route)
         .method_not_allowed_fallback(no_such_method)
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))

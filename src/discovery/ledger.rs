@@ -1,0 +1,112 @@
+//! Everything that the admin API has changed, as one value that can be saved and shared.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::RegistrationError;
+use crate::{
+    fleet::{InstanceId, InstanceSpec, Registry, Source},
+    protocol::Protocol,
+    schedule::Scheduler,
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ledger {
+    pub instances: BTreeMap<InstanceId, Registration>,
+    /// Of any source, and perhaps not yet discovered.
+    pub paused: BTreeSet<InstanceId>,
+    /// The latest value of each key that `PATCH /settings` has set.
+    pub settings: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Registration {
+    pub spec: InstanceSpec,
+    /// Present if Motor registered it: the protocols that it offers, best first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub motor: Option<Vec<Protocol>>,
+}
+
+impl Registration {
+    pub(super) fn source(&self) -> Source {
+        if self.motor.is_some() {
+            Source::Motor
+        } else {
+            Source::Api
+        }
+    }
+}
+
+impl Ledger {
+    /// Checks a ledger that came from outside.
+    pub(super) fn validate(&self, scheduler: &Scheduler) -> Result<(), RegistrationError> {
+        for (id, Registration { spec, .. }) in &self.instances {
+            let invalid = |problem| RegistrationError::Invalid {
+                id: id.to_string(),
+                problem,
+            };
+            if spec.id != *id {
+                return Err(invalid("it is filed under another id".to_owned()));
+            }
+            spec.validate()
+                .map_err(|error| invalid(error.to_string()))?;
+        }
+        scheduler.settings().patched(&self.settings)?;
+        Ok(())
+    }
+
+    pub(super) fn forget(&mut self, id: &str) {
+        self.instances.remove(id);
+        self.paused.remove(id);
+    }
+
+    /// Brings the scheduler from `old` to this ledger, which must be valid.
+    pub(super) fn apply_since(&self, old: &Self, scheduler: &Scheduler) {
+        scheduler.update(|registry, _| self.apply_instances(old, registry));
+        let mut changed = self.settings.clone();
+        changed.retain(|key, value| old.settings.get(key) != Some(value));
+        if !changed.is_empty()
+            && let Err(error) = scheduler.patch_settings(&changed)
+        {
+            tracing::warn!(%error, "saved settings could not be applied");
+        }
+    }
+
+    fn apply_instances(&self, old: &Self, registry: &mut Registry) {
+        for (id, was) in &old.instances {
+            let source = was.source();
+            let is_kept = self
+                .instances
+                .get(id)
+                .is_some_and(|now| now.source() == source);
+            if !is_kept
+                && registry
+                    .instance(id)
+                    .is_some_and(|known| known.source() == source)
+            {
+                registry.remove(id);
+            }
+        }
+        for (id, now) in &self.instances {
+            if old.instances.get(id) != Some(now)
+                && let Err(refusal) = registry.register(now.spec.clone(), now.source())
+            {
+                tracing::warn!("ignoring a registration: {refusal}");
+            }
+        }
+        for id in old.paused.difference(&self.paused) {
+            registry.set_paused(id, false);
+        }
+        self.apply_pauses(registry);
+    }
+
+    pub(super) fn apply_pauses(&self, registry: &mut Registry) {
+        for id in &self.paused {
+            registry.set_paused(id, true);
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! What a server's answers add up to. Protocols are never found by trial: a hand-off in the wrong
+//! dialect can crash an engine.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    EngineMetrics,
+    survey::{DEFAULT_BOOTSTRAP_PORT, Setting},
+};
+use crate::{
+    fleet::{EngineFacts, ModelCard, Role},
+    protocol::{Engine, Protocol},
+};
+
+const MAX_MODELS: usize = 4096;
+
+/// The latest good answer of each route. A failed look-up leaves its part as it was.
+#[derive(Debug, Default)]
+pub struct Findings {
+    owner: Engine,
+    pub models: Vec<ModelCard>,
+    pub metrics: EngineMetrics,
+    pub server_info: Option<ServerInfo>,
+    engine_ids: BTreeMap<u32, Arc<str>>,
+}
+
+/// SGLang's `/server_info`.
+#[derive(Debug, Deserialize)]
+pub struct ServerInfo {
+    disaggregation_mode: Option<String>,
+    disaggregation_bootstrap_port: Option<u16>,
+    dp_size: Option<u32>,
+    attn_dp_size: Option<u32>,
+}
+
+impl Findings {
+    /// Reads `/v1/models`. Unless `afresh`, a known model keeps its card: vLLM stamps each answer
+    /// with the time, which would look like a change to the fleet.
+    pub fn read_models(&mut self, body: &[u8], afresh: bool) -> Result<(), &'static str> {
+        #[derive(Deserialize)]
+        struct List<'a> {
+            #[serde(borrow)]
+            data: Vec<&'a RawValue>,
+        }
+        #[derive(Deserialize)]
+        struct Card {
+            id: Arc<str>,
+            owned_by: Option<String>,
+        }
+
+        let list: List<'_> =
+            serde_json::from_slice(body).map_err(|_| "its answer is not a list of models")?;
+        let mut owner = Engine::Unknown;
+        let mut models = BTreeMap::new();
+        for json in list.data.iter().take(MAX_MODELS).map(|raw| raw.get()) {
+            let Ok(Card { id, owned_by }) = serde_json::from_str(json) else {
+                continue;
+            };
+            if owner == Engine::Unknown {
+                owner = Engine::from_owner(&owned_by.unwrap_or_default());
+            }
+            let known = self
+                .models
+                .binary_search_by(|card| card.id.cmp(&id))
+                .ok()
+                .filter(|_| !afresh);
+            let card = known.map_or_else(
+                || ModelCard {
+                    id: id.clone(),
+                    json: json.into(),
+                },
+                |at| self.models[at].clone(),
+            );
+            models.insert(id, card);
+        }
+        if models.is_empty() {
+            return Err("it lists none");
+        }
+        (self.owner, self.models) = (owner, models.into_values().collect());
+        Ok(())
+    }
+
+    /// Reads Mooncake's `/query`.
+    pub fn read_engine_ids(&mut self, body: &[u8]) {
+        #[derive(Deserialize)]
+        struct Rank {
+            engine_id: Arc<str>,
+        }
+
+        // It is empty until the workers have registered.
+        if let Ok(ranks) = serde_json::from_slice::<BTreeMap<u32, Rank>>(body)
+            && !ranks.is_empty()
+        {
+            self.engine_ids = (0..)
+                .zip(ranks.into_values().map(|rank| rank.engine_id))
+                .collect();
+        }
+    }
+
+    pub fn engine(&self, setting: &Setting) -> Engine {
+        match self.owner {
+            Engine::Unknown => setting.protocol.map(Protocol::engine).unwrap_or_default(),
+            known => known,
+        }
+    }
+
+    /// Reading TensorRT-LLM's `/metrics` drains a queue, so a server that might be one is spared.
+    pub fn may_scrape(&self, setting: &Setting) -> bool {
+        let is_identified = !self.models.is_empty() || setting.protocol.is_some();
+        is_identified && self.owner != Engine::Trtllm && setting.protocol != Some(Protocol::Trtllm)
+    }
+
+    /// Where to ask for Mooncake's engine ids. The default port is tried only on good grounds,
+    /// since anything at all may listen there.
+    pub fn mooncake_port(&self, role: Role, setting: &Setting) -> Option<u16> {
+        let may_be = setting.protocol.is_none()
+            && matches!(self.owner, Engine::Vllm | Engine::Unknown)
+            && !self.metrics.has_nixl;
+        let is = setting.protocol == Some(Protocol::VllmMooncake);
+        match setting.bootstrap_port {
+            _ if role != Role::Prefill || setting.shares_bootstrap_port => None,
+            Some(port) => (is || may_be).then_some(port),
+            None => (is || (may_be && self.metrics.is_vllm)).then_some(DEFAULT_BOOTSTRAP_PORT),
+        }
+    }
+
+    pub fn facts(&self, role: Role, setting: &Setting) -> EngineFacts {
+        let mooncake_port = self
+            .mooncake_port(role, setting)
+            .filter(|_| !self.engine_ids.is_empty());
+        let engine_ids = if mooncake_port.is_some() {
+            self.engine_ids.clone()
+        } else {
+            BTreeMap::new()
+        };
+        let detected = self.detect(setting, mooncake_port.is_some());
+        let hands_off = matches!(role, Role::Prefill | Role::Decode);
+        let protocol =
+            hands_off.then(|| setting.protocol.or(detected).unwrap_or(Protocol::VllmNixl));
+
+        let info = self.server_info.as_ref();
+        let bootstrap_port = match protocol.filter(|_| role == Role::Prefill) {
+            Some(Protocol::Sglang) => info
+                .and_then(|info| info.disaggregation_bootstrap_port)
+                .or(Some(DEFAULT_BOOTSTRAP_PORT)),
+            Some(Protocol::VllmMooncake) => Some(DEFAULT_BOOTSTRAP_PORT),
+            _ => None,
+        };
+        let ranks = match info {
+            Some(info) => info
+                .dp_size
+                .unwrap_or(1)
+                .saturating_mul(info.attn_dp_size.unwrap_or(1)),
+            None if self.metrics.is_vllm => self.metrics.rank_count().max(engine_ids.len() as u32),
+            None => engine_ids.len() as u32,
+        };
+        let first_id = engine_ids.values().next().map(|id| xxh3_64(id.as_bytes()));
+
+        let warnings = [
+            protocol.and_then(|protocol| self.doubt(protocol, detected, setting)),
+            info.and_then(|info| info.contradiction(role)),
+            (role == Role::Prefill
+                && protocol == Some(Protocol::VllmMooncake)
+                && engine_ids.is_empty())
+            .then(|| no_engine_ids(setting)),
+        ];
+        let warning = warnings
+            .into_iter()
+            .flatten()
+            .reduce(|all, next| format!("{all}; {next}"));
+        EngineFacts {
+            engine: self.engine(setting),
+            models: self.models.clone(),
+            protocol,
+            bootstrap_port,
+            ranks: (ranks > 1).then_some(ranks),
+            engine_ids,
+            boot_mark: self.metrics.started_at.map(f64::to_bits).or(first_id),
+            warning,
+        }
+    }
+
+    fn detect(&self, setting: &Setting, answers_query: bool) -> Option<Protocol> {
+        // A D shows no sign of Mooncake or of the layerwise connector, so it follows its Ps.
+        // Those that speak NIXL do not count if its metrics rule that out.
+        let mut fellows = setting.fellows.clone();
+        if self.metrics.is_vllm {
+            fellows.remove(&Protocol::VllmNixl);
+        }
+        match self.owner {
+            Engine::Sglang => Some(Protocol::Sglang),
+            Engine::Trtllm => Some(Protocol::Trtllm),
+            Engine::LlamaCpp => None,
+            _ if self.metrics.has_nixl => Some(Protocol::VllmNixl),
+            _ if answers_query => Some(Protocol::VllmMooncake),
+            _ => fellows
+                .pop_first()
+                .filter(|&only| fellows.is_empty() && only != Protocol::VllmNixl),
+        }
+    }
+
+    fn doubt(
+        &self,
+        protocol: Protocol,
+        detected: Option<Protocol>,
+        setting: &Setting,
+    ) -> Option<String> {
+        match (setting.protocol, detected) {
+            _ if self.owner == Engine::LlamaCpp => {
+                Some("llama.cpp cannot hand KV over: register it as a hybrid".to_owned())
+            }
+            (None, None) if self.metrics.is_vllm => Some(format!(
+                "assuming {protocol}, though the engine has no NIXL metrics: check its --kv-transfer-config, or set its protocol"
+            )),
+            (None, None) => Some(format!(
+                "assuming {protocol}, since the engine does not say how it hands KV over: set its protocol"
+            )),
+            (Some(_), Some(seen))
+                if seen != protocol && (seen.engine() != Engine::Vllm || self.metrics.has_nixl) =>
+            {
+                Some(format!(
+                    "its protocol is set to {protocol}, but the engine looks like {seen}"
+                ))
+            }
+            _ => None,
+        }
+    }
+}
+
+fn no_engine_ids(setting: &Setting) -> String {
+    if setting.shares_bootstrap_port {
+        return format!(
+            "several prefill servers on its host cannot all own port {DEFAULT_BOOTSTRAP_PORT}: give each its bootstrap_port"
+        );
+    }
+    let port = setting.bootstrap_port.unwrap_or(DEFAULT_BOOTSTRAP_PORT);
+    format!(
+        "no Mooncake bootstrap server answers on port {port}: set bootstrap_port to the engine's VLLM_MOONCAKE_BOOTSTRAP_PORT"
+    )
+}
+
+impl ServerInfo {
+    fn contradiction(&self, role: Role) -> Option<String> {
+        let mode = self.disaggregation_mode.as_deref()?;
+        let expected = match role {
+            Role::Prefill | Role::Decode => role.name(),
+            Role::Hybrid | Role::Encode => "null",
+        };
+        (mode != expected).then(|| {
+            format!("its role is {role}, but SGLang runs with --disaggregation-mode {mode:?}: change one of them")
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,129 @@
+//! The servers to probe, each with what its configuration and its fellows say about it.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use crate::{
+    fleet::{Address, EndpointSpec, Instance, InstanceId, Registry, Role, State},
+    protocol::{Engine, Protocol},
+};
+
+/// Where SGLang and Mooncake listen for hand-offs unless told otherwise.
+pub const DEFAULT_BOOTSTRAP_PORT: u16 = 8998;
+
+/// A server in a new role is another engine, so the role is part of its name.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ServerId {
+    pub instance: InstanceId,
+    pub address: Address,
+    pub role: Role,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Setting {
+    /// As configured, for the instance or for the router.
+    pub protocol: Option<Protocol>,
+    pub bootstrap_port: Option<u16>,
+    pub has_models: bool,
+    /// For a D: the protocols of the vLLM Ps that it could pair with.
+    pub fellows: BTreeSet<Protocol>,
+    /// For a P: another P on its host also leaves its bootstrap port at the default.
+    pub shares_bootstrap_port: bool,
+}
+
+pub struct Surveyed {
+    pub id: ServerId,
+    pub setting: Setting,
+    pub is_pending: bool,
+}
+
+type ProtocolsByModel<'a> = HashMap<(Option<&'a str>, &'a str), BTreeSet<Protocol>>;
+
+pub fn survey(registry: &Registry) -> Vec<Surveyed> {
+    let mut prefill_protocols = ProtocolsByModel::new();
+    for target in registry.endpoints().map(|endpoint| endpoint.target()) {
+        if let (Role::Prefill, Some(protocol)) = (target.role, target.protocol)
+            && protocol.engine() == Engine::Vllm
+        {
+            for model in &target.models {
+                prefill_protocols
+                    .entry((target.group.as_deref(), model))
+                    .or_default()
+                    .insert(protocol);
+            }
+        }
+    }
+    let servers = || {
+        let instances = registry
+            .instances()
+            .filter(|instance| !instance.is_draining());
+        instances.flat_map(|instance| {
+            instance
+                .spec()
+                .endpoints
+                .iter()
+                .map(move |server| (instance, server))
+        })
+    };
+    let mut on_default_port: HashMap<&str, BTreeSet<u16>> = HashMap::new();
+    for (_, server) in servers().filter(|(instance, server)| leaves_default_port(instance, server))
+    {
+        on_default_port
+            .entry(server.url.host())
+            .or_default()
+            .insert(server.url.port());
+    }
+
+    let describe = |(instance, server): (&Instance, &EndpointSpec)| {
+        let spec = instance.spec();
+        let hands_off = matches!(spec.role, Role::Prefill | Role::Decode);
+        let endpoints = || {
+            registry
+                .endpoints_of(instance)
+                .filter(|endpoint| endpoint.target().address == server.url)
+        };
+        let mut fellows = BTreeSet::new();
+        if let (Role::Decode, Some(endpoint)) = (spec.role, endpoints().next()) {
+            let of_model = |model: &Arc<str>| {
+                prefill_protocols
+                    .get(&(spec.group.as_deref(), &**model))
+                    .cloned()
+            };
+            fellows.extend(
+                endpoint
+                    .target()
+                    .models
+                    .iter()
+                    .filter_map(of_model)
+                    .flatten(),
+            );
+        }
+        Surveyed {
+            id: ServerId {
+                instance: spec.id.clone(),
+                address: server.url.clone(),
+                role: spec.role,
+            },
+            setting: Setting {
+                protocol: spec
+                    .protocol
+                    .or(registry.default_protocol().filter(|_| hands_off)),
+                bootstrap_port: server.bootstrap_port,
+                has_models: !spec.models.is_empty(),
+                fellows,
+                shares_bootstrap_port: leaves_default_port(instance, server)
+                    && on_default_port
+                        .get(server.url.host())
+                        .is_some_and(|ports| ports.len() > 1),
+            },
+            is_pending: endpoints().any(|endpoint| endpoint.state() == State::Pending),
+        }
+    };
+    servers().map(describe).collect()
+}
+
+fn leaves_default_port(instance: &Instance, server: &EndpointSpec) -> bool {
+    instance.spec().role == Role::Prefill && server.bootstrap_port.is_none()
+}

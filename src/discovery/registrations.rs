@@ -1,0 +1,259 @@
+//! Changes made through the admin API. One at a time, each is checked, saved and only then applied.
+
+use std::{collections::BTreeSet, panic, path::PathBuf, sync::Arc};
+
+use serde_json::{Map, Value};
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
+
+use super::{Ledger, MotorError, MotorEvent, Registration, StateFileError, state_file::StateFile};
+use crate::{
+    fleet::{InstanceId, InstanceSpec, OwnedElsewhere, Registered, Source},
+    schedule::{Scheduler, Settings, SettingsError},
+};
+
+const MAX_INSTANCES: usize = 16_384;
+
+#[derive(Debug, thiserror::Error)]
+pub enum RegistrationError {
+    #[error("there is no instance {0:?}")]
+    Unknown(String),
+    #[error("instance {0:?} is draining")]
+    Draining(String),
+    #[error("{0}: change it there, or pause it here")]
+    Owned(#[from] OwnedElsewhere),
+    #[error("instance {id:?} is not valid: {problem}")]
+    Invalid { id: String, problem: String },
+    #[error("the API holds at most {MAX_INSTANCES} instances")]
+    Full,
+    #[error(transparent)]
+    Settings(#[from] SettingsError),
+    #[error(transparent)]
+    Motor(#[from] MotorError),
+    #[error("nothing was changed: {0}")]
+    NotSaved(#[from] StateFileError),
+    #[error("Baton is shutting down")]
+    ShuttingDown,
+}
+
+#[derive(Clone)]
+pub struct Registrations {
+    scheduler: Scheduler,
+    ledger: watch::Sender<Arc<Ledger>>,
+    /// Whoever holds this lock may change the ledger.
+    file: Arc<Mutex<Option<StateFile>>>,
+}
+
+/// A change in the making. Dropping it changes nothing.
+struct Draft {
+    ledger: Ledger,
+    file: OwnedMutexGuard<Option<StateFile>>,
+}
+
+impl Registrations {
+    /// Applies what the state file holds.
+    pub fn open(scheduler: Scheduler, state_file: Option<PathBuf>) -> Result<Self, StateFileError> {
+        let file = state_file.map(StateFile::new);
+        let mut ledger = Ledger::default();
+        if let Some(file) = &file {
+            ledger = file.load_or_create()?;
+            ledger
+                .validate(&scheduler)
+                .map_err(|problem| file.damaged(problem))?;
+            ledger.apply_since(&Ledger::default(), &scheduler);
+            tracing::info!(
+                instances = ledger.instances.len(),
+                paused = ledger.paused.len(),
+                settings = ?Vec::from_iter(ledger.settings.keys()),
+                "applied the state file"
+            );
+        }
+        Ok(Self {
+            scheduler,
+            ledger: watch::Sender::new(Arc::new(ledger)),
+            file: Arc::new(Mutex::new(file)),
+        })
+    }
+
+    pub fn ledger(&self) -> Arc<Ledger> {
+        self.ledger.borrow().clone()
+    }
+
+    pub fn changes(&self) -> watch::Receiver<Arc<Ledger>> {
+        self.ledger.subscribe()
+    }
+
+    pub async fn put(&self, spec: InstanceSpec) -> Result<Registered, RegistrationError> {
+        let mut draft = self.draft().await;
+        let id = spec.id.clone();
+        let owner = self.scheduler.read(|registry| {
+            let known = registry.instance(&id).filter(|known| !known.is_draining());
+            known.map(|known| (known.source(), *known.spec() == spec))
+        });
+        match owner {
+            None | Some((Source::Api, _)) => {}
+            Some((_, true)) => return Ok(Registered::Unchanged),
+            Some((owner, false)) => return Err(OwnedElsewhere { id, owner }.into()),
+        }
+        let registration = Registration {
+            spec: spec.clone(),
+            motor: None,
+        };
+        draft.ledger.instances.insert(id, registration);
+        let registered = self.commit(draft, |scheduler| {
+            scheduler.update(|registry, _| registry.register(spec, Source::Api))
+        });
+        Ok(registered.await??)
+    }
+
+    /// Drains an instance. One from the configuration returns when that is next loaded.
+    pub async fn remove(&self, id: &str) -> Result<(), RegistrationError> {
+        let mut draft = self.draft().await;
+        let (id, source, is_draining) = self.find(id)?;
+        let would_return = matches!(source, Source::Dns | Source::Kubernetes | Source::Slurm);
+        if would_return && !is_draining {
+            return Err(OwnedElsewhere { id, owner: source }.into());
+        }
+        draft.ledger.forget(&id);
+        self.commit(draft, move |scheduler| {
+            scheduler.update(|registry, _| registry.remove(&id));
+        })
+        .await
+    }
+
+    pub async fn set_paused(&self, id: &str, paused: bool) -> Result<(), RegistrationError> {
+        let mut draft = self.draft().await;
+        let (id, _, is_draining) = self.find(id)?;
+        if is_draining {
+            return Err(RegistrationError::Draining(id.to_string()));
+        }
+        if paused {
+            draft.ledger.paused.insert(id.clone());
+        } else {
+            draft.ledger.paused.remove(&id);
+        }
+        self.commit(draft, move |scheduler| {
+            scheduler.update(|registry, _| registry.set_paused(&id, paused));
+        })
+        .await
+    }
+
+    pub async fn patch_settings(
+        &self,
+        patch: &Map<String, Value>,
+    ) -> Result<Settings, RegistrationError> {
+        let mut draft = self.draft().await;
+        self.scheduler.settings().patched(patch)?;
+        draft.ledger.settings.extend(patch.clone());
+        let patch = patch.clone();
+        let patched = self.commit(draft, move |scheduler| scheduler.patch_settings(&patch));
+        Ok(patched.await??)
+    }
+
+    pub async fn apply_motor_event(&self, event: MotorEvent) -> Result<(), RegistrationError> {
+        let mut draft = self.draft().await;
+        event.apply(&mut draft.ledger)?;
+        self.commit_difference(draft).await
+    }
+
+    /// Makes any change to the ledger, such as one that another replica has made.
+    pub async fn amend(&self, change: impl FnOnce(&mut Ledger)) -> Result<(), RegistrationError> {
+        let mut draft = self.draft().await;
+        change(&mut draft.ledger);
+        self.commit_difference(draft).await
+    }
+
+    /// For ever: pauses an instance that is discovered after its pause was recorded, and forgets
+    /// the pause of one that has gone, so that a successor with its id starts afresh.
+    pub async fn keep_pauses(self) {
+        let mut changes = self.scheduler.changes();
+        let mut pauses = self.changes();
+        let mut present = BTreeSet::new();
+        loop {
+            if !pauses.borrow_and_update().paused.is_empty() {
+                present = self.review_pauses(&present).await;
+            } else {
+                present.clear();
+            }
+            tokio::select! {
+                Ok(()) = changes.changed() => {}
+                Ok(()) = pauses.changed() => {}
+                else => return,
+            }
+        }
+    }
+
+    /// Takes and returns the paused ids that are registered.
+    async fn review_pauses(&self, were_present: &BTreeSet<InstanceId>) -> BTreeSet<InstanceId> {
+        let mut draft = self.draft().await;
+        let mut present = draft.ledger.paused.clone();
+        self.scheduler.update(|registry, _| {
+            draft.ledger.apply_pauses(registry);
+            present.retain(|id| registry.instance(id).is_some());
+        });
+        draft
+            .ledger
+            .paused
+            .retain(|id| present.contains(id) || !were_present.contains(id));
+        if let Err(error) = self.commit_difference(draft).await {
+            tracing::warn!(%error, "cannot forget the pause of an instance that has gone");
+        }
+        present
+    }
+
+    fn find(&self, id: &str) -> Result<(InstanceId, Source, bool), RegistrationError> {
+        let found = self.scheduler.read(|registry| {
+            let known = registry.instance(id)?;
+            Some((known.spec().id.clone(), known.source(), known.is_draining()))
+        });
+        found.ok_or_else(|| RegistrationError::Unknown(id.to_owned()))
+    }
+
+    async fn draft(&self) -> Draft {
+        let file = self.file.clone().lock_owned().await;
+        Draft {
+            ledger: Ledger::clone(&self.ledger()),
+            file,
+        }
+    }
+
+    async fn commit_difference(&self, draft: Draft) -> Result<(), RegistrationError> {
+        let old = self.ledger();
+        if draft.ledger == *old {
+            return Ok(());
+        }
+        draft.ledger.validate(&self.scheduler)?;
+        let new = draft.ledger.clone();
+        self.commit(draft, move |scheduler| new.apply_since(&old, scheduler))
+            .await
+    }
+
+    /// Saves the draft, then runs `effect`. Both happen on a thread of their own, so a caller that
+    /// leaves cannot part the file from the scheduler.
+    async fn commit<R: Send + 'static>(
+        &self,
+        draft: Draft,
+        effect: impl FnOnce(&Scheduler) -> R + Send + 'static,
+    ) -> Result<R, RegistrationError> {
+        if draft.ledger.instances.len() > MAX_INSTANCES {
+            return Err(RegistrationError::Full);
+        }
+        let this = self.clone();
+        let task = tokio::task::spawn_blocking(move || {
+            let Draft { ledger, file } = draft;
+            if ledger == *this.ledger() {
+                return Ok(effect(&this.scheduler));
+            }
+            if let Some(file) = &*file {
+                file.save(&ledger)?;
+            }
+            let outcome = effect(&this.scheduler);
+            this.ledger.send_replace(Arc::new(ledger));
+            Ok(outcome)
+        });
+        task.await
+            .unwrap_or_else(|error| match error.try_into_panic() {
+                Ok(payload) => panic::resume_unwind(payload),
+                Err(_) => Err(RegistrationError::ShuttingDown),
+            })
+    }
+}

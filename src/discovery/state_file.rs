@@ -1,0 +1,138 @@
+//! The ledger on disk. A crash at any moment leaves either the old file or the new one.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::Ledger;
+
+const VERSION: u64 = 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StateFileError {
+    #[error("cannot read the state file {path}: {cause}")]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("cannot write the state file {path}: {cause}")]
+    Write { path: PathBuf, cause: io::Error },
+    #[error(
+        "the state file {path} is damaged: {problem}. It was left as it is: repair it, or move it away to start without its registrations"
+    )]
+    Damaged { path: PathBuf, problem: String },
+    #[error(
+        "the state file {path} has version {found}, but this Baton reads version {VERSION}. It was left as it is: run a newer Baton, or move it away"
+    )]
+    Version { path: PathBuf, found: u64 },
+}
+
+#[derive(Serialize, Deserialize)]
+struct Contents<L> {
+    version: u64,
+    ledger: L,
+}
+
+/// Read first, since another version may lay out the rest differently.
+#[derive(Deserialize)]
+struct Header {
+    version: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct StateFile {
+    path: PathBuf,
+}
+
+impl StateFile {
+    pub fn new(path: PathBuf) -> Self {
+        // A rename would replace a symbolic link instead of its target.
+        Self {
+            path: fs::canonicalize(&path).unwrap_or(path),
+        }
+    }
+
+    /// A missing or blank file is written at once, so that a bad path shows at start-up.
+    pub fn load_or_create(&self) -> Result<Ledger, StateFileError> {
+        let bytes = match fs::read(&self.path) {
+            Ok(bytes) => bytes,
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Vec::new(),
+            Err(cause) => {
+                return Err(StateFileError::Read {
+                    path: self.path.clone(),
+                    cause,
+                });
+            }
+        };
+        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        if json.trim_ascii().is_empty() {
+            fs::create_dir_all(self.folder()).map_err(|cause| self.unwritable(cause))?;
+            self.save(&Ledger::default())?;
+            return Ok(Ledger::default());
+        }
+        let Header { version } =
+            serde_json::from_slice(json).map_err(|error| self.damaged(error))?;
+        if version != VERSION {
+            return Err(StateFileError::Version {
+                path: self.path.clone(),
+                found: version,
+            });
+        }
+        let contents: Contents<Ledger> =
+            serde_json::from_slice(json).map_err(|error| self.damaged(error))?;
+        Ok(contents.ledger)
+    }
+
+    /// Blocks until the ledger is on disk.
+    pub fn save(&self, ledger: &Ledger) -> Result<(), StateFileError> {
+        let draft = self.path.with_added_extension("tmp");
+        if let Err(cause) = self.replace(&draft, ledger) {
+            fs::remove_file(&draft).ok();
+            return Err(self.unwritable(cause));
+        }
+        // The rename has happened and cannot be reported as a failure. Some file systems cannot
+        // sync a folder at all.
+        if let Err(error) = File::open(self.folder()).and_then(|folder| folder.sync_all()) {
+            tracing::warn!(%error, "cannot sync the state file's folder; a power cut may undo the last change");
+        }
+        Ok(())
+    }
+
+    fn replace(&self, draft: &Path, ledger: &Ledger) -> io::Result<()> {
+        let mut json = serde_json::to_vec_pretty(&Contents {
+            version: VERSION,
+            ledger,
+        })?;
+        json.push(b'\n');
+        let mut file = File::create(draft)?;
+        if let Ok(old) = fs::metadata(&self.path) {
+            file.set_permissions(old.permissions())?;
+        }
+        file.write_all(&json)?;
+        file.sync_all()?;
+        fs::rename(draft, &self.path)
+    }
+
+    fn folder(&self) -> &Path {
+        let parent = self
+            .path
+            .parent()
+            .filter(|parent| !parent.as_os_str().is_empty());
+        parent.unwrap_or(Path::new("."))
+    }
+
+    pub fn damaged(&self, problem: impl ToString) -> StateFileError {
+        StateFileError::Damaged {
+            path: self.path.clone(),
+            problem: problem.to_string(),
+        }
+    }
+
+    fn unwritable(&self, cause: io::Error) -> StateFileError {
+        StateFileError::Write {
+            path: self.path.clone(),
+            cause,
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! `/instances`: list, register, pause, resume and remove.
+
+mod view;
+
+use axum::{
+    Json, Router,
+    extract::{
+        Path, Query, State,
+        rejection::{PathRejection, QueryRejection},
+    },
+    http::StatusCode,
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use self::view::Listing;
+use super::{AdminState, ApiError, JsonBody};
+use crate::{
+    discovery::{InstanceForm, RegistrationError},
+    fleet::{self, InstanceId, Registered, Role},
+};
+
+type Id = Result<Path<String>, PathRejection>;
+
+pub fn routes() -> Router<AdminState> {
+    Router::new()
+        .route("/instances", get(list))
+        .route("/instances/{id}", get(show).put(register).delete(remove))
+        .route(
+            "/instances/{id}/pause",
+            post(|state, id| set_paused(state, id, true)),
+        )
+        .route(
+            "/instances/{id}/resume",
+            post(|state, id| set_paused(state, id, false)),
+        )
+}
+
+#[derive(Deserialize)]
+struct Filter {
+    role: Option<String>,
+    state: Option<String>,
+}
+
+async fn list(
+    State(state): State<AdminState>,
+    filter: Result<Query<Filter>, QueryRejection>,
+) -> Result<Json<Listing>, ApiError> {
+    let Query(filter) = filter?;
+    let role: Option<Role> = parse("role", filter.role)?;
+    let wanted: Option<fleet::State> = parse("state", filter.state)?;
+    let mut listing = Listing::of(&state, None);
+    listing.instances.retain(|view| {
+        role.is_none_or(|role| view.role == role)
+            && wanted.is_none_or(|wanted| view.state == wanted)
+    });
+    listing
+        .unscheduled
+        .retain(|view| wanted.is_none() && (role.is_none() || view.sighting.role == role));
+    Ok(Json(listing))
+}
+
+fn parse<T: std::str::FromStr<Err: ToString>>(
+    name: &str,
+    text: Option<String>,
+) -> Result<Option<T>, ApiError> {
+    let parsed = text
+        .filter(|text| !text.is_empty())
+        .map(|text| text.parse())
+        .transpose();
+    parsed.map_err(|error: T::Err| ApiError::bad_request(error).param(name))
+}
+
+async fn show(State(state): State<AdminState>, id: Id) -> Result<Response, ApiError> {
+    describe(&state, &id?)
+}
+
+fn describe(state: &AdminState, id: &str) -> Result<Response, ApiError> {
+    let listing = Listing::of(state, Some(id));
+    match (listing.instances.first(), listing.unscheduled.first()) {
+        (Some(instance), _) => Ok(Json(instance).into_response()),
+        (None, Some(unscheduled)) => Ok(Json(unscheduled).into_response()),
+        (None, None) => Err(RegistrationError::Unknown(id.to_owned()).into()),
+    }
+}
+
+async fn register(
+    State(state): State<AdminState>,
+    id: Id,
+    JsonBody(form): JsonBody<InstanceForm>,
+) -> Result<(StatusCode, Response), ApiError> {
+    let id: InstanceId = id?.parse().map_err(ApiError::bad_request)?;
+    let spec = form.into_spec(id.clone()).map_err(ApiError::bad_request)?;
+    let status = match state.registrations.put(spec).await? {
+        Registered::Created => StatusCode::CREATED,
+        Registered::Changed | Registered::Unchanged => StatusCode::OK,
+    };
+    Ok((status, describe(&state, &id)?))
+}
+
+async fn remove(State(state): State<AdminState>, id: Id) -> Result<Json<Value>, ApiError> {
+    let Path(id) = id?;
+    state.registrations.remove(&id).await?;
+    let remains = state
+        .scheduler
+        .read(|registry| registry.instance(&id).is_some());
+    Ok(Json(
+        json!({"id": id, "state": if remains { "draining" } else { "removed" }}),
+    ))
+}
+
+async fn set_paused(
+    State(state): State<AdminState>,
+    id: Id,
+    paused: bool,
+) -> Result<Response, ApiError> {
+    let Path(id) = id?;
+    state.registrations.set_paused(&id, paused).await?;
+    describe(&state, &id)
+}
+
+impl From<RegistrationError> for ApiError {
+    fn from(error: RegistrationError) -> Self {
+        use RegistrationError::*;
+        let (status, code) = match &error {
+            Unknown(_) => (StatusCode::NOT_FOUND, "instance_not_found"),
+            Draining(_) => (StatusCode::CONFLICT, "instance_draining"),
+            Owned(_) => (StatusCode::CONFLICT, "instance_owned_elsewhere"),
+            Full => (StatusCode::CONFLICT, "too_many_instances"),
+            Motor(refusal) if refusal.is_conflict() => (StatusCode::CONFLICT, "instance_differs"),
+            Invalid { .. } | Motor(_) => return Self::bad_request(error),
+            Settings(refusal) => return Self::bad_request(refusal).param(refusal.key()),
+            NotSaved(_) => (StatusCode::INTERNAL_SERVER_ERROR, "state_not_saved"),
+            ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
+        };
+        Self::new(status, code, error)
+    }
+}

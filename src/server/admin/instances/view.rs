@@ -1,0 +1,157 @@
+//! The fleet as `/instances` shows it. It is copied out under the scheduler's lock, and formatted later.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use serde::Serialize;
+
+use crate::{
+    discovery::{Sighting, SourceStatus},
+    fleet::{
+        Address, Endpoint, EngineGauges, Instance, InstanceId, Load, Registry, Role, Source, State,
+    },
+    protocol::{Engine, Protocol},
+    server::admin::AdminState,
+};
+
+#[derive(Serialize)]
+pub struct Listing {
+    pub instances: Vec<InstanceView>,
+    pub unscheduled: Vec<UnscheduledView>,
+    sources: Vec<SourceStatus>,
+}
+
+#[derive(Serialize)]
+pub struct InstanceView {
+    id: InstanceId,
+    pub role: Role,
+    pub state: State,
+    source: Source,
+    models: BTreeSet<Arc<str>>,
+    protocol: Option<Protocol>,
+    engine: Engine,
+    group: Option<Arc<str>>,
+    hourly_price: Option<f64>,
+    warnings: BTreeSet<String>,
+    phase: Option<&'static str>,
+    reason: Option<String>,
+    load: Load,
+    endpoints: Vec<EndpointView>,
+}
+
+#[derive(Serialize)]
+struct EndpointView {
+    url: Address,
+    rank: Option<u32>,
+    state: State,
+    problem: Option<String>,
+    on_trial: bool,
+    bootstrap_port: Option<u16>,
+    load: Load,
+    gauges: EngineGauges,
+}
+
+/// A job or Pod that is not an instance now.
+#[derive(Serialize)]
+pub struct UnscheduledView {
+    #[serde(flatten)]
+    pub sighting: Sighting,
+    source: Source,
+}
+
+impl Listing {
+    /// Everything, or only what has this id.
+    pub fn of(state: &AdminState, id: Option<&str>) -> Self {
+        let mut instances: Vec<InstanceView> = state.scheduler.read(|registry| {
+            let view = |instance| InstanceView::of(registry, instance);
+            match id {
+                Some(id) => Vec::from_iter(registry.instance(id).map(view)),
+                None => registry.instances().map(view).collect(),
+            }
+        });
+        let mut sightings = BTreeMap::new();
+        for (source, sighting) in state.sources.sightings() {
+            if id.is_none_or(|id| sighting.id == id) {
+                sightings.insert(
+                    (source, sighting.id.clone()),
+                    UnscheduledView { sighting, source },
+                );
+            }
+        }
+        for instance in &mut instances {
+            if let Some(seen) = sightings.remove(&(instance.source, instance.id.to_string())) {
+                (instance.phase, instance.reason) =
+                    (Some(seen.sighting.phase), seen.sighting.reason);
+            }
+        }
+        Self {
+            instances,
+            unscheduled: sightings.into_values().collect(),
+            sources: state.sources.statuses(),
+        }
+    }
+}
+
+impl InstanceView {
+    fn of(registry: &Registry, instance: &Instance) -> Self {
+        let spec = instance.spec();
+        let targets = || registry.endpoints_of(instance).map(Endpoint::target);
+        let endpoints: Vec<_> = registry
+            .endpoints_of(instance)
+            .map(EndpointView::of)
+            .collect();
+        let total = |part: fn(&Load) -> u64| {
+            endpoints
+                .iter()
+                .map(|view| part(&view.load))
+                .fold(0, u64::saturating_add)
+        };
+        let warnings = spec
+            .endpoints
+            .iter()
+            .filter_map(|server| instance.facts(&server.url)?.warning.clone());
+        Self {
+            id: spec.id.clone(),
+            role: spec.role,
+            state: registry.state_of(instance),
+            source: instance.source(),
+            models: targets()
+                .flat_map(|target| target.models.iter().cloned())
+                .collect(),
+            protocol: targets().find_map(|target| target.protocol),
+            engine: targets()
+                .map(|target| target.engine)
+                .find(|&engine| engine != Engine::Unknown)
+                .unwrap_or_default(),
+            group: spec.group.clone(),
+            hourly_price: spec.hourly_price,
+            warnings: warnings.collect(),
+            phase: None,
+            reason: None,
+            load: Load {
+                requests: total(|load| load.requests),
+                tokens: total(|load| load.tokens),
+                kv: total(|load| load.kv),
+            },
+            endpoints,
+        }
+    }
+}
+
+impl EndpointView {
+    fn of(endpoint: &Endpoint) -> Self {
+        let target = endpoint.target();
+        Self {
+            url: target.address.clone(),
+            rank: target.rank,
+            state: endpoint.state(),
+            problem: endpoint.problem().map(str::to_owned),
+            on_trial: endpoint.is_on_trial(),
+            bootstrap_port: target.bootstrap_port,
+            load: endpoint.load(),
+            gauges: endpoint.gauges(),
+        }
+    }
+}
