@@ -17,7 +17,8 @@ if [[ -z ${MODEL-} ]]; then
   exec "${BATON:-baton}" sim --role "$role" --protocol vllm-nixl --listen "$host:$port"
 fi
 
+if [[ $role == prefill ]]; then kv_role=kv_producer; else kv_role=kv_consumer; fi
 export VLLM_NIXL_SIDE_CHANNEL_HOST=$SLURMD_NODENAME VLLM_NIXL_SIDE_CHANNEL_PORT=$((port + 1))
 exec vllm serve "$MODEL" --host "$host" --port "$port" \
   --tensor-parallel-size "${SLURM_GPUS_ON_NODE:-1}" \
-  --kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'
+  --kv-transfer-config "{\"kv_connector\":\"NixlConnector\",\"kv_role\":\"$kv_role\"}"

@@ -2,21 +2,32 @@
 //! the request path.
 
 mod back_off;
+mod candidate;
 mod dns;
 mod form;
+mod kubernetes;
 mod ledger;
 mod motor;
 mod probe;
 mod registrations;
+mod share;
+mod slurm;
 mod sources;
 mod state_file;
 
 pub use back_off::BackOff;
 pub use dns::{DnsConfig, watch_dns};
 pub use form::{FormError, InstanceForm};
+pub use kubernetes::KubernetesConfig;
+#[cfg(feature = "kubernetes")]
+pub use kubernetes::watch_kubernetes;
 pub use ledger::{Ledger, Registration};
 pub use motor::{MotorError, MotorEvent};
 pub use probe::{EngineMetrics, probe_fleet};
 pub use registrations::{RegistrationError, Registrations};
+#[cfg(feature = "redis")]
+pub use share::share_state;
+pub use share::{ShareUrl, ShareUrlError};
+pub use slurm::{CommandLine, SlurmConfig, watch_slurm};
 pub use sources::{Sighting, SourceStatus, Sources};
 pub use state_file::StateFileError;

@@ -1,0 +1,220 @@
+//! Engines that an orchestrator runs, as Pods or as jobs, and the instances that they stand for.
+
+use std::{collections::HashSet, num::NonZeroU16};
+
+use super::{Sighting, Sources};
+use crate::{
+    fleet::{Address, EndpointSpec, InstanceId, InstanceSpec, Role, Source},
+    schedule::Scheduler,
+};
+
+/// Where vLLM listens unless told otherwise.
+pub(super) const DEFAULT_PORT: NonZeroU16 = NonZeroU16::new(8000).unwrap();
+
+/// What an orchestrator says about one engine.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Candidate {
+    pub id: InstanceId,
+    pub role: Option<Role>,
+    pub phase: &'static str,
+    pub reason: Option<String>,
+    /// Present while it may take requests.
+    pub spec: Option<InstanceSpec>,
+}
+
+impl Candidate {
+    /// An engine that takes no requests.
+    pub fn idle(
+        id: InstanceId,
+        role: Option<Role>,
+        phase: &'static str,
+        reason: Option<String>,
+    ) -> Self {
+        Self {
+            id,
+            role,
+            phase,
+            reason,
+            spec: None,
+        }
+    }
+
+    /// An engine that is up on `host`. `tag` looks up a label, an annotation or a word of a comment.
+    pub fn running<'a>(
+        id: InstanceId,
+        role: Role,
+        host: &str,
+        default_port: u16,
+        tag: impl Fn(&str) -> Option<&'a str>,
+    ) -> Self {
+        match describe(id.clone(), role, host, default_port, tag) {
+            Ok(spec) => Self {
+                spec: Some(spec),
+                ..Self::idle(id, Some(role), "running", None)
+            },
+            Err(error) => Self::idle(id, Some(role), "invalid", Some(error.to_string())),
+        }
+    }
+}
+
+fn describe<'a>(
+    id: InstanceId,
+    role: Role,
+    host: &str,
+    default_port: u16,
+    tag: impl Fn(&str) -> Option<&'a str>,
+) -> anyhow::Result<InstanceSpec> {
+    let tag = |name| tag(name).map(str::trim).filter(|value| !value.is_empty());
+    let list = |name| {
+        tag(name)
+            .into_iter()
+            .flat_map(|value| value.split(','))
+            .map(str::trim)
+    };
+    let number = |name: &'static str| {
+        let read = |value: &str| {
+            value
+                .parse::<u16>()
+                .map_err(|_| anyhow::anyhow!("bad {name} {value:?}: expected a number up to 65535"))
+        };
+        list(name).map(read).collect::<anyhow::Result<Vec<u16>>>()
+    };
+    let tls = match tag("scheme").map(str::to_ascii_lowercase).as_deref() {
+        None | Some("http") => false,
+        Some("https") => true,
+        Some(other) => anyhow::bail!("bad scheme {other:?}: expected http or https"),
+    };
+    let mut ports = number("port")?;
+    if ports.is_empty() {
+        ports.push(default_port);
+    }
+    let (ranks, bootstrap_ports) = (number("ranks")?, number("bootstrap-port")?);
+    // A list gives each port its own value, and a single value serves them all.
+    let nth = |values: &[u16], n: usize| values.get(n).or(values.last()).copied();
+    let mut spec = InstanceSpec::new(id, role, Vec::new());
+    for (n, port) in ports.into_iter().enumerate() {
+        spec.endpoints.push(EndpointSpec {
+            ranks: nth(&ranks, n).map(u32::from),
+            bootstrap_port: nth(&bootstrap_ports, n),
+            ..Address::new(tls, host, port)?.into()
+        });
+    }
+    spec.models = list("model").map(Into::into).collect();
+    spec.protocol = tag("protocol").map(str::parse).transpose()?;
+    spec.group = tag("group").map(Into::into);
+    spec.hourly_price = tag("hourly-price").map(|price| price.parse().unwrap_or(f64::NAN));
+    spec.validate()?;
+    Ok(spec)
+}
+
+/// Leaves each address to the newest engine that claims it. An orchestrator may hand an address on
+/// before it reports that the last holder has gone.
+pub(super) fn settle_addresses(oldest_first: &mut [Candidate]) {
+    let mut taken = HashSet::new();
+    for candidate in oldest_first.iter_mut().rev() {
+        let mut servers = candidate.spec.iter().flat_map(|spec| &spec.endpoints);
+        if let Some(server) = servers.find(|server| !taken.insert(server.url.clone())) {
+            candidate.reason = Some(format!("a newer engine has the address {}", server.url));
+            (candidate.phase, candidate.spec) = ("superseded", None);
+        }
+    }
+}
+
+/// Makes `candidates` the whole of what `source` owns and shows.
+pub(super) fn publish(
+    source: Source,
+    candidates: Vec<Candidate>,
+    scheduler: &Scheduler,
+    sources: &Sources,
+) {
+    let (mut specs, mut sightings) = (Vec::new(), Vec::new());
+    for Candidate {
+        id,
+        role,
+        phase,
+        reason,
+        spec,
+    } in candidates
+    {
+        specs.extend(spec);
+        sightings.push(Sighting {
+            id: id.to_string(),
+            role,
+            phase,
+            reason,
+        });
+    }
+    sources.reconcile(scheduler, source, specs);
+    sources.set_sightings(source, sightings);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::Protocol;
+
+    fn tagged(id: &str, role: Role, tags: &[(&str, &str)]) -> Candidate {
+        let tag = |name: &str| {
+            tags.iter()
+                .find(|(key, _)| *key == name)
+                .map(|(_, value)| *value)
+        };
+        Candidate::running(id.parse().unwrap(), role, "fd00::1", 8000, tag)
+    }
+
+    #[test]
+    fn tags_describe_the_instance() {
+        let tags = [
+            ("port", "8000, 8001"),
+            ("ranks", "4"),
+            ("bootstrap-port", "8998,8999"),
+            ("scheme", "HTTPS"),
+            ("model", "a,b"),
+            ("protocol", "sglang"),
+            ("group", "v2"),
+            ("hourly-price", "2.5"),
+        ];
+        let spec = tagged("p", Role::Prefill, &tags).spec.unwrap();
+        let servers = [
+            "https://[fd00::1]:8000,ranks=4,bootstrap_port=8998",
+            "https://[fd00::1]:8001,ranks=4,bootstrap_port=8999",
+        ];
+        assert_eq!(
+            spec.endpoints,
+            servers.map(|text| text.parse::<EndpointSpec>().unwrap())
+        );
+        assert_eq!(spec.models.join(" "), "a b");
+        assert_eq!(spec.protocol, Some(Protocol::Sglang));
+        assert_eq!(
+            (spec.group.as_deref(), spec.hourly_price),
+            (Some("v2"), Some(2.5))
+        );
+    }
+
+    #[test]
+    fn a_bad_tag_keeps_the_engine_out_and_says_why() {
+        for (tag, expected) in [
+            (("port", "http"), "bad port"),
+            (("port", "0"), "1 to 65535"),
+            (("ranks", "0"), "1 to 1024"),
+            (("scheme", "grpc"), "http or https"),
+            (("protocol", "smoke"), "unknown protocol"),
+            (("hourly-price", "free"), "hourly_price"),
+        ] {
+            let candidate = tagged("p", Role::Prefill, &[tag]);
+            assert_eq!((candidate.phase, candidate.spec), ("invalid", None));
+            assert!(candidate.reason.unwrap().contains(expected), "{tag:?}");
+        }
+    }
+
+    #[test]
+    fn an_inherited_address_belongs_to_the_heir() {
+        let mut candidates = [
+            tagged("p", Role::Prefill, &[]),
+            tagged("d", Role::Decode, &[]),
+        ];
+        settle_addresses(&mut candidates);
+        let outline = candidates.map(|candidate| (candidate.phase, candidate.spec.is_some()));
+        assert_eq!(outline, [("superseded", false), ("running", true)]);
+    }
+}

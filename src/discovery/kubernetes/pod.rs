@@ -1,0 +1,208 @@
+//! What one Pod means for the fleet.
+
+use k8s_openapi::{
+    api::core::v1::{Pod, PodCondition},
+    apimachinery::pkg::apis::meta::v1::Time,
+};
+use kube::ResourceExt;
+
+use super::KubernetesConfig;
+use crate::discovery::candidate::{Candidate, DEFAULT_PORT};
+
+const SGLANG_BOOTSTRAP_PORT: &str = "sglang.ai/bootstrap-port";
+
+/// None for a Pod that is no engine.
+pub(super) fn read_pod(pod: &Pod, config: &KubernetesConfig) -> Option<Candidate> {
+    let id = pod.metadata.name.as_ref()?.parse().ok()?;
+    let written = pod.labels().get(&config.role_label)?;
+    let role = match config
+        .roles
+        .get(written)
+        .map_or_else(|| written.parse(), |&role| Ok(role))
+    {
+        Ok(role) => role,
+        Err(error) => {
+            return Some(Candidate::idle(
+                id,
+                None,
+                "invalid",
+                Some(error.to_string()),
+            ));
+        }
+    };
+    Some(match serving_ip(pod) {
+        Ok(ip) => Candidate::running(id, role, ip, port(pod, config), |name| {
+            tag(pod, config, name)
+        }),
+        Err(phase) => Candidate::idle(id, Some(role), phase, reason(pod)),
+    })
+}
+
+/// When a Pod last became ready, and when it was created. Of two with one IP, the later has it.
+pub(super) type Arrival = (Option<Time>, Option<Time>);
+
+pub(super) fn arrival(pod: &Pod) -> Arrival {
+    let ready_since = condition(pod, "Ready").and_then(|ready| ready.last_transition_time.clone());
+    let created = pod.creation_timestamp();
+    (ready_since.or(created.clone()), created)
+}
+
+/// The IP of a Pod that may take requests, or else its phase.
+fn serving_ip(pod: &Pod) -> Result<&str, &'static str> {
+    let status = pod.status.as_ref().ok_or("pending")?;
+    let is_ready = condition(pod, "Ready").is_some_and(|ready| ready.status == "True");
+    let ip = status.pod_ip.as_deref().filter(|ip| !ip.is_empty());
+    match status.phase.as_deref() {
+        _ if pod.metadata.deletion_timestamp.is_some() => Err("terminating"),
+        Some("Running") => ip.filter(|_| is_ready).ok_or("not_ready"),
+        Some("Pending") | None => Err("pending"),
+        Some("Succeeded") => Err("completed"),
+        Some("Failed") => Err("failed"),
+        Some(_) => Err("unknown"),
+    }
+}
+
+/// The most telling cause, such as `Evicted`, `CrashLoopBackOff`, `OOMKilled` or `Unschedulable`.
+fn reason(pod: &Pod) -> Option<String> {
+    let status = pod.status.as_ref()?;
+    let of_containers = status
+        .container_statuses
+        .iter()
+        .flatten()
+        .find_map(|container| {
+            let state = container.state.as_ref()?;
+            let waiting = state
+                .waiting
+                .as_ref()
+                .and_then(|waiting| waiting.reason.clone());
+            waiting.or_else(|| state.terminated.as_ref()?.reason.clone())
+        });
+    let of_conditions = ["PodScheduled", "Ready"]
+        .into_iter()
+        .find_map(|kind| condition(pod, kind)?.reason.clone());
+    status.reason.clone().or(of_containers).or(of_conditions)
+}
+
+fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
+    let conditions = pod.status.as_ref()?.conditions.as_ref()?;
+    conditions.iter().find(|condition| condition.type_ == kind)
+}
+
+fn tag<'a>(pod: &'a Pod, config: &KubernetesConfig, name: &str) -> Option<&'a str> {
+    let find = |key: &str| pod.annotations().get(key).or_else(|| pod.labels().get(key));
+    let found = find(&format!("baton/{name}")).or_else(|| match name {
+        "group" => find(&config.group_label),
+        "bootstrap-port" => find(SGLANG_BOOTSTRAP_PORT),
+        _ => None,
+    });
+    found.map(String::as_str)
+}
+
+fn port(pod: &Pod, config: &KubernetesConfig) -> u16 {
+    let named_http = pod
+        .spec
+        .iter()
+        .flat_map(|spec| &spec.containers)
+        .flat_map(|container| container.ports.iter().flatten())
+        .find(|port| port.name.as_deref() == Some("http"))
+        .and_then(|port| u16::try_from(port.container_port).ok());
+    config
+        .port
+        .map(u16::from)
+        .or(named_http)
+        .unwrap_or(DEFAULT_PORT.get())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::fleet::Role;
+
+    /// A ready P, with the top-level fields of `metadata` and `status` replaced.
+    fn pod(metadata: Value, status: Value) -> Pod {
+        let mut pod = json!({
+            "metadata": {"name": "p0", "labels": {"baton/role": "prefill"}},
+            "spec": {"containers": [{"name": "engine", "ports": [
+                {"name": "nixl", "containerPort": 5600}, {"name": "http", "containerPort": 8200},
+            ]}]},
+            "status": {"phase": "Running", "podIP": "10.0.0.7", "conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        for (part, changes) in [("metadata", metadata), ("status", status)] {
+            let changes = changes.as_object().unwrap().clone();
+            pod[part].as_object_mut().unwrap().extend(changes);
+        }
+        serde_json::from_value(pod).unwrap()
+    }
+
+    fn url(pod: &Pod, config: &KubernetesConfig) -> String {
+        read_pod(pod, config).unwrap().spec.unwrap().endpoints[0]
+            .url
+            .to_string()
+    }
+
+    #[test]
+    fn the_port_is_the_annotated_then_the_configured_then_the_one_named_http() {
+        let plain = pod(json!({}), json!({}));
+        let annotated = pod(json!({"annotations": {"baton/port": "9000"}}), json!({}));
+        let configured = toml::from_str("port = 30000").unwrap();
+        assert_eq!(url(&annotated, &configured), "http://10.0.0.7:9000");
+        assert_eq!(url(&plain, &configured), "http://10.0.0.7:30000");
+        assert_eq!(
+            url(&plain, &KubernetesConfig::default()),
+            "http://10.0.0.7:8200"
+        );
+    }
+
+    #[test]
+    fn existing_labels_work_once_they_are_named() {
+        let config =
+            "role_label = 'component'\ngroup_label = 'revision'\nroles = { engine = 'prefill' }";
+        let metadata = json!({
+            "labels": {"component": "engine", "revision": "7"},
+            "annotations": {"sglang.ai/bootstrap-port": "8998"},
+        });
+        let pod = pod(metadata, json!({}));
+        let spec = read_pod(&pod, &toml::from_str(config).unwrap())
+            .unwrap()
+            .spec
+            .unwrap();
+        assert_eq!(
+            (spec.role, spec.group.as_deref()),
+            (Role::Prefill, Some("7"))
+        );
+        assert_eq!(spec.endpoints[0].bootstrap_port, Some(8998));
+        assert_eq!(read_pod(&pod, &KubernetesConfig::default()), None);
+    }
+
+    #[test]
+    fn a_pod_that_cannot_serve_has_a_phase_and_a_reason() {
+        let crashing = json!({
+            "conditions": [{"type": "Ready", "status": "False", "reason": "ContainersNotReady"}],
+            "containerStatuses": [{"name": "engine", "state": {"waiting": {"reason": "CrashLoopBackOff"}}}],
+        });
+        let unplaced = json!({
+            "phase": "Pending",
+            "conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}],
+        });
+        let evicted = json!({"phase": "Failed", "reason": "Evicted", "podIP": null});
+        let deleted = json!({"deletionTimestamp": "2026-01-01T00:00:00Z"});
+        let mislabelled = json!({"labels": {"baton/role": "chef"}});
+        for (metadata, status, phase, reason) in [
+            (json!({}), crashing, "not_ready", "CrashLoopBackOff"),
+            (json!({}), unplaced, "pending", "Unschedulable"),
+            (json!({}), evicted, "failed", "Evicted"),
+            (json!({}), json!({"podIP": ""}), "not_ready", ""),
+            (deleted, json!({}), "terminating", ""),
+            (mislabelled, json!({}), "invalid", "unknown role \"chef\""),
+        ] {
+            let candidate = read_pod(&pod(metadata, status), &KubernetesConfig::default()).unwrap();
+            assert_eq!((candidate.phase, candidate.spec), (phase, None));
+            assert!(
+                candidate.reason.unwrap_or_default().contains(reason),
+                "{reason}"
+            );
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Following the API server: a full listing, then its changes, and a new listing after any error.
+
+use std::{collections::BTreeMap, convert::Infallible, env, pin::pin, time::Duration};
+
+use anyhow::{Context, anyhow};
+use futures_util::StreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, Config, ResourceExt,
+    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
+    runtime::watcher::{self, Event, watcher},
+};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    KubernetesConfig,
+    pod::{Arrival, arrival, read_pod},
+};
+use crate::{
+    discovery::{
+        BackOff, Sources,
+        candidate::{Candidate, publish, settle_addresses},
+    },
+    fleet::Source,
+    schedule::Scheduler,
+};
+
+/// Bounds the wait for a page of a listing, and how long a dead connection goes unnoticed.
+const PATIENCE_SECS: u32 = 30;
+const PATIENCE: Duration = Duration::from_secs(PATIENCE_SECS as u64);
+/// A burst of events is applied in one step.
+const EVENTS_PER_STEP: usize = 512;
+
+/// Keeps the registry in line with the selected Pods, for ever.
+pub async fn watch_kubernetes(config: KubernetesConfig, scheduler: Scheduler, sources: Sources) {
+    let mut back_off = BackOff::new(Duration::from_millis(250), Duration::from_secs(15));
+    loop {
+        let began = Instant::now();
+        let Err(error) = follow(&config, &scheduler, &sources).await;
+        sources.failed(Source::Kubernetes.name(), error);
+        if began.elapsed() > PATIENCE {
+            back_off.reset();
+        }
+        sleep(back_off.next_wait()).await;
+    }
+}
+
+async fn follow(
+    config: &KubernetesConfig,
+    scheduler: &Scheduler,
+    sources: &Sources,
+) -> anyhow::Result<Infallible> {
+    let selector = match config.selector.as_deref().map(str::trim) {
+        None | Some("") => config.role_label.clone(),
+        Some(selector) => format!("{},{selector}", config.role_label),
+    };
+    let options = watcher::Config::default()
+        .labels(&selector)
+        .timeout(PATIENCE_SECS);
+    let mut steps = pin!(watcher(connect(config).await?, options).ready_chunks(EVENTS_PER_STEP));
+    let mut pods = Pods::default();
+    loop {
+        let step = match timeout(PATIENCE, steps.next()).await {
+            Ok(step) => step.context("the watch ended")?,
+            Err(_) if pods.is_complete => Vec::new(),
+            Err(_) => anyhow::bail!("the API server did not list the Pods within {PATIENCE:?}"),
+        };
+        let outcome = step
+            .into_iter()
+            .try_for_each(|event| event.map(|event| pods.apply(event, config)));
+        if pods.is_complete {
+            publish(Source::Kubernetes, pods.candidates(), scheduler, sources);
+        }
+        outcome.map_err(explain)?;
+        if pods.is_complete {
+            sources.succeeded(Source::Kubernetes.name());
+        }
+    }
+}
+
+/// Never falls back from one cluster to another, as `Config::infer` would.
+async fn connect(config: &KubernetesConfig) -> anyhow::Result<Api<Pod>> {
+    let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
+    let access = match &config.kubeconfig {
+        Some(path) => open(Kubeconfig::read_from(path)).await?,
+        None if is_set("KUBERNETES_SERVICE_HOST") && !is_set("KUBECONFIG") => Config::incluster()?,
+        None => open(Kubeconfig::read()).await?,
+    };
+    let namespace = config
+        .namespace
+        .as_ref()
+        .unwrap_or(&access.default_namespace)
+        .clone();
+    Ok(Api::namespaced(access.try_into()?, &namespace))
+}
+
+async fn open(file: Result<Kubeconfig, KubeconfigError>) -> anyhow::Result<Config> {
+    let file = file.map_err(|error| match error {
+        KubeconfigError::FindPath | KubeconfigError::ReadConfig(..) => error.into(),
+        // The parser quotes the lines around a mistake, and they may hold a token.
+        _ => anyhow!("the kubeconfig is not valid; `kubectl config view` says why"),
+    })?;
+    Ok(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?)
+}
+
+fn explain(error: watcher::Error) -> anyhow::Error {
+    use watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
+    match error {
+        InitialListFailed(kube::Error::Api(status))
+        | WatchStartFailed(kube::Error::Api(status))
+        | WatchError(status) => {
+            anyhow!(
+                "the API server answered {}: {}",
+                status.code,
+                status.message
+            )
+        }
+        other => anyhow!(
+            "cannot reach the API server: {}",
+            anyhow::Error::from(other).root_cause()
+        ),
+    }
+}
+
+/// The engines among the selected Pods, by name.
+#[derive(Default)]
+struct Pods {
+    engines: BTreeMap<String, (Arrival, Candidate)>,
+    /// False in the middle of a listing, when absence means nothing.
+    is_complete: bool,
+}
+
+impl Pods {
+    fn apply(&mut self, event: Event<Pod>, config: &KubernetesConfig) {
+        match event {
+            Event::Init => *self = Self::default(),
+            Event::InitDone => self.is_complete = true,
+            Event::Delete(pod) => drop(self.engines.remove(&pod.name_any())),
+            Event::InitApply(pod) | Event::Apply(pod) => {
+                self.engines.remove(&pod.name_any());
+                let engine = read_pod(&pod, config)
+                    .map(|candidate| (pod.name_any(), (arrival(&pod), candidate)));
+                self.engines.extend(engine);
+            }
+        }
+    }
+
+    fn candidates(&self) -> Vec<Candidate> {
+        let mut engines = Vec::from_iter(self.engines.values());
+        engines.sort_by_key(|(arrival, _)| arrival);
+        let mut candidates =
+            Vec::from_iter(engines.into_iter().map(|(_, candidate)| candidate.clone()));
+        settle_addresses(&mut candidates);
+        candidates
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_broken_kubeconfig_is_reported_without_its_token() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "users:\n- name: me\n  user: {token: hunter2, [\n").unwrap();
+        let config = KubernetesConfig {
+            kubeconfig: Some(file.path().into()),
+            ..Default::default()
+        };
+        let error = format!("{:#}", connect(&config).await.unwrap_err());
+        assert!(
+            error.contains("not valid") && !error.contains("hunter2"),
+            "{error}"
+        );
+    }
+}

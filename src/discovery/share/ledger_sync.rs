@@ -1,0 +1,149 @@
+//! Keeps this replica's ledger and the shared entries in step: one entry for each instance, pause
+//! and setting, so that changes to different ones never collide.
+
+use std::{
+    collections::BTreeMap,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use anyhow::Context;
+use serde_json::Value;
+
+use super::{entries::Entries, store::Store};
+use crate::discovery::{Ledger, Registrations};
+
+type Fields = BTreeMap<String, Value>;
+
+pub(super) struct LedgerSync {
+    registrations: Registrations,
+    replica: String,
+    entries: Entries,
+    /// The ledger as last seen or left. Whatever differs from it was changed through this replica.
+    seen: Fields,
+}
+
+impl LedgerSync {
+    /// What the ledger holds already came from a state file, and yields to any shared write.
+    pub fn new(registrations: Registrations, replica: String) -> Self {
+        let mut sync = Self {
+            registrations,
+            replica,
+            entries: Entries::default(),
+            seen: Fields::new(),
+        };
+        sync.stamp_changes(0);
+        sync
+    }
+
+    /// Dates the changes made through this replica. Call it as they happen, store or no store.
+    pub fn note_changes(&mut self) {
+        self.stamp_changes(now_ms());
+    }
+
+    fn stamp_changes(&mut self, at: u64) {
+        let current = flatten(&self.registrations.ledger());
+        for key in self.seen.keys().filter(|key| !current.contains_key(*key)) {
+            self.entries.write(key, None, &self.replica, at);
+        }
+        for (key, value) in current
+            .iter()
+            .filter(|(key, value)| self.seen.get(*key) != Some(value))
+        {
+            self.entries
+                .write(key, Some(value.clone()), &self.replica, at);
+        }
+        self.seen = current;
+    }
+
+    /// Takes what is newer in the store, and gives it what it lacks.
+    pub async fn exchange(&mut self, store: &mut Store) -> anyhow::Result<()> {
+        self.note_changes();
+        let stored = store.read_ledger().await?;
+        self.entries.merge(&stored);
+        let mut forgotten = self.entries.forget_removals(now_ms());
+        forgotten.retain(|key| stored.0.contains_key(key));
+        store
+            .write_ledger(&self.entries.newer_than(&stored), &forgotten)
+            .await
+    }
+
+    /// Applies the other replicas' changes. One that is refused does not hold up the rest.
+    pub async fn adopt(&mut self) -> anyhow::Result<()> {
+        let differing = self
+            .entries
+            .0
+            .iter()
+            .filter(|(key, entry)| entry.value() != self.seen.get(*key));
+        let keys = Vec::from_iter(differing.map(|(key, _)| key.clone()));
+        if keys.is_empty() || self.adopt_keys(&keys).await.is_ok() {
+            return Ok(());
+        }
+        let mut outcome = Ok(());
+        for key in keys.chunks(1) {
+            let adopted = self.adopt_keys(key).await;
+            outcome = outcome
+                .and(adopted.with_context(|| format!("cannot apply the shared {:?}", key[0])));
+        }
+        outcome
+    }
+
+    async fn adopt_keys(&mut self, keys: &[String]) -> anyhow::Result<()> {
+        let (mut seen, mut outcome) = (self.seen.clone(), Ok(()));
+        let amend = |ledger: &mut Ledger| {
+            // A key that was changed here a moment ago is left alone: that write is the newest.
+            let before = flatten(ledger);
+            let keys = Vec::from_iter(keys.iter().filter(|key| before.get(*key) == seen.get(*key)));
+            outcome = keys
+                .iter()
+                .try_for_each(|key| set(ledger, key, self.entries.0[*key].value()));
+            let mut after = flatten(ledger);
+            for key in keys {
+                seen.remove(key);
+                seen.extend(after.remove_entry(key));
+            }
+        };
+        self.registrations.amend(amend).await?;
+        self.seen = seen;
+        outcome
+    }
+}
+
+fn now_ms() -> u64 {
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_millis() as u64
+}
+
+fn flatten(ledger: &Ledger) -> Fields {
+    let instances = ledger
+        .instances
+        .iter()
+        .map(|(id, instance)| (format!("instance/{id}"), serde_json::json!(instance)));
+    let pauses = ledger
+        .paused
+        .iter()
+        .map(|id| (format!("pause/{id}"), Value::Bool(true)));
+    let settings = ledger
+        .settings
+        .iter()
+        .map(|(name, value)| (format!("setting/{name}"), value.clone()));
+    instances.chain(pauses).chain(settings).collect()
+}
+
+fn set(ledger: &mut Ledger, key: &str, value: Option<&Value>) -> anyhow::Result<()> {
+    match (key.split_once('/').unwrap_or_default(), value.cloned()) {
+        (("instance", id), Some(value)) => drop(
+            ledger
+                .instances
+                .insert(id.parse()?, serde_json::from_value(value)?),
+        ),
+        (("instance", id), None) => drop(ledger.instances.remove(id)),
+        (("pause", id), Some(_)) => drop(ledger.paused.insert(id.parse()?)),
+        (("pause", id), None) => drop(ledger.paused.remove(id)),
+        (("setting", name), Some(value)) => drop(ledger.settings.insert(name.into(), value)),
+        (("setting", name), None) => drop(ledger.settings.remove(name)),
+        _ => anyhow::bail!("this version does not know that kind of entry"),
+    }
+    Ok(())
+}

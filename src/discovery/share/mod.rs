@@ -1,0 +1,21 @@
+//! Replicas, which share registrations, load and prefixes through Redis or Valkey.
+//!
+//! No request waits for the store. Every replica holds all of the shared state, so the store may
+//! stop, or come back empty, and lose nothing.
+
+mod url;
+
+#[cfg(feature = "redis")]
+mod entries;
+#[cfg(feature = "redis")]
+mod ledger_sync;
+#[cfg(feature = "redis")]
+mod peers;
+#[cfg(feature = "redis")]
+mod replica;
+#[cfg(feature = "redis")]
+mod store;
+
+#[cfg(feature = "redis")]
+pub use replica::share_state;
+pub use url::{ShareUrl, ShareUrlError};

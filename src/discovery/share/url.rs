@@ -1,0 +1,109 @@
+//! The store's URL, which may hold a password and never shows it.
+
+use std::{fmt, str::FromStr};
+
+use serde::Deserialize;
+
+#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ShareUrl(String);
+
+/// Never repeats the URL.
+#[derive(Debug, thiserror::Error)]
+#[error("bad store URL: {0}; expected the form redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE]")]
+pub struct ShareUrlError(&'static str);
+
+#[cfg(feature = "redis")]
+impl ShareUrl {
+    pub(super) fn connection_info(&self) -> redis::RedisResult<redis::ConnectionInfo> {
+        redis::IntoConnectionInfo::into_connection_info(self.0.as_str())
+    }
+}
+
+impl FromStr for ShareUrl {
+    type Err = ShareUrlError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (scheme, rest) = text
+            .trim()
+            .split_once("://")
+            .unwrap_or(("redis", text.trim()));
+        let scheme = match scheme.to_ascii_lowercase().as_str() {
+            "redis" | "valkey" => "redis",
+            "rediss" | "valkeys" if cfg!(feature = "tls") => "rediss",
+            "rediss" | "valkeys" => return Err(ShareUrlError("this build has no TLS")),
+            _ => {
+                return Err(ShareUrlError(
+                    "the scheme must be redis, rediss, valkey or valkeys",
+                ));
+            }
+        };
+        let credentials = rest
+            .rsplit_once('@')
+            .map_or("", |(credentials, _)| credentials);
+        if rest.contains(['?', '#']) || credentials.contains('/') {
+            return Err(ShareUrlError(
+                "write ?, # and / in a password as %3F, %23 and %2F",
+            ));
+        }
+        let url = Self(format!("{scheme}://{rest}"));
+        #[cfg(feature = "redis")]
+        url.connection_info()
+            .map_err(|_| ShareUrlError("its host, port or database is not valid"))?;
+        Ok(url)
+    }
+}
+
+impl TryFrom<String> for ShareUrl {
+    type Error = ShareUrlError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for ShareUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.split_once("://").zip(self.0.rsplit_once('@')) {
+            Some(((scheme, _), (_, server))) => write!(f, "{scheme}://{server}"),
+            None => f.write_str(&self.0),
+        }
+    }
+}
+
+impl fmt::Debug for ShareUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(all(test, feature = "redis"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_is_shown_without_its_credentials() {
+        for (written, shown) in [
+            ("redis://:hunter2@store:6379/3", "redis://store:6379/3"),
+            ("VALKEY://me:hun@ter2@[::1]", "redis://[::1]"),
+            (" store:6379\n", "redis://store:6379"),
+        ] {
+            assert_eq!(format!("{:?}", written.parse::<ShareUrl>().unwrap()), shown);
+        }
+    }
+
+    #[test]
+    fn a_bad_url_is_refused_without_being_repeated() {
+        for written in [
+            "http://:hunter2@store",
+            "redis://:hunter2@store:99999",
+            "redis://:hunter2",
+            "redis://me:1/hunter2@store",
+            "redis://store?password=hunter2",
+            "redis://",
+        ] {
+            let error = written.parse::<ShareUrl>().unwrap_err().to_string();
+            assert!(!error.contains("hunter2"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Running a configured command: without a shell, and bounded in time and output.
+
+use std::{process::Stdio, time::Duration};
+
+use anyhow::{Context, anyhow, ensure};
+use serde::Deserialize;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    process::Command,
+};
+
+const MAX_OUTPUT: u64 = 64 << 20;
+const MAX_COMPLAINT_CHARS: usize = 300;
+
+/// A program and its first arguments.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Written")]
+pub struct CommandLine {
+    program: String,
+    arguments: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    expecting = "expected a command, such as \"squeue --me\" or [\"squeue\", \"--me\"]"
+)]
+enum Written {
+    Line(String),
+    Words(Vec<String>),
+}
+
+impl TryFrom<Written> for CommandLine {
+    type Error = &'static str;
+
+    fn try_from(written: Written) -> Result<Self, Self::Error> {
+        let mut words = match written {
+            Written::Line(line) => line.split_whitespace().map(Into::into).collect(),
+            Written::Words(words) => words,
+        }
+        .into_iter();
+        let program = words.next().ok_or("the command is empty")?;
+        Ok(Self {
+            program,
+            arguments: words.collect(),
+        })
+    }
+}
+
+impl CommandLine {
+    pub(super) fn new(program: &str, arguments: &[&str]) -> Self {
+        Self {
+            program: program.into(),
+            arguments: arguments.iter().map(|&word| word.into()).collect(),
+        }
+    }
+
+    /// What it printed, if it succeeded.
+    pub(super) async fn run(&self, more: &[&str], limit: Duration) -> anyhow::Result<String> {
+        let program = &self.program;
+        let mut child = Command::new(program)
+            .args(&self.arguments)
+            .args(more)
+            .env("SLURM_TIME_FORMAT", "standard")
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .with_context(|| format!("cannot run {program:?}"))?;
+        let (stdout, stderr) = (read(child.stdout.take()), read(child.stderr.take()));
+        let finished =
+            async { tokio::try_join!(stdout, stderr, async { Ok(child.wait().await?) }) };
+        let (output, complaints, status) = tokio::time::timeout(limit, finished)
+            .await
+            .map_err(|_| anyhow!("{program} did not answer within {limit:?}"))?
+            .with_context(|| format!("cannot read {program}"))?;
+        let complaint = complaints.trim().lines().last().unwrap_or_default();
+        let complaint = String::from_iter(complaint.chars().take(MAX_COMPLAINT_CHARS));
+        ensure!(status.success(), "{program} failed ({status}): {complaint}");
+        // A wrapper may hide the exit status, and no output would then read as no jobs.
+        ensure!(
+            !output.trim().is_empty() || !complaint.contains("error"),
+            "{program} failed: {complaint}"
+        );
+        Ok(output)
+    }
+}
+
+async fn read(pipe: Option<impl AsyncRead + Unpin>) -> anyhow::Result<String> {
+    let mut bytes = Vec::new();
+    pipe.context("it has no pipe")?
+        .take(MAX_OUTPUT)
+        .read_to_end(&mut bytes)
+        .await?;
+    ensure!(
+        (bytes.len() as u64) < MAX_OUTPUT,
+        "it printed {} MiB or more",
+        MAX_OUTPUT >> 20
+    );
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    const LONG: Duration = Duration::from_secs(60);
+
+    #[tokio::test]
+    async fn arguments_reach_the_program_as_they_are() {
+        let output = CommandLine::new("echo", &["$HOME;"])
+            .run(&["`id`"], LONG)
+            .await;
+        assert_eq!(output.unwrap(), "$HOME; `id`\n");
+    }
+
+    #[tokio::test]
+    async fn a_command_that_fails_hangs_or_is_missing_says_so() {
+        for (program, arguments, limit, expected) in [
+            (
+                "sh",
+                &["-c", "echo no controller >&2; exit 1"][..],
+                LONG,
+                "no controller",
+            ),
+            (
+                "sh",
+                &["-c", "echo error: no controller >&2"],
+                LONG,
+                "no controller",
+            ),
+            (
+                "sleep",
+                &["60"],
+                Duration::from_millis(10),
+                "did not answer",
+            ),
+            ("/no/such/squeue", &[], LONG, "cannot run"),
+        ] {
+            let error = CommandLine::new(program, arguments)
+                .run(&[], limit)
+                .await
+                .unwrap_err();
+            assert!(error.to_string().contains(expected), "{error}");
+        }
+    }
+}

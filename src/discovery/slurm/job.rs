@@ -1,0 +1,221 @@
+//! Reading squeue's output, and what one job means for the fleet.
+
+use std::collections::BTreeMap;
+
+use super::{
+    SlurmConfig,
+    state::{Phase, interpret},
+};
+use crate::{
+    discovery::candidate::Candidate,
+    fleet::{InstanceId, Role},
+};
+
+/// Id, state, reason, batch host, start time, name and comment.
+const FIELDS: [&str; 7] = ["%i", "%T", "%r", "%B", "%S", "%j", "%k"];
+
+/// A job that runs an engine.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Job {
+    /// Such as `42`, or `42_1` in an array.
+    pub id: String,
+    pub phase: Phase,
+    /// In a form that sorts by time.
+    pub started: String,
+    pub candidate: Candidate,
+}
+
+impl Job {
+    pub fn end(&mut self, phase: Phase, reason: String) {
+        self.phase = phase;
+        self.candidate.phase = phase.name();
+        (self.candidate.reason, self.candidate.spec) = (Some(reason), None);
+    }
+}
+
+/// Names and comments are free text that may hold any fixed separator, and line breaks too. So
+/// each field starts with a mark that no job's author can guess.
+pub(super) struct QueueFormat {
+    mark: String,
+}
+
+impl QueueFormat {
+    pub fn new(random: u64) -> Self {
+        Self {
+            mark: format!("_{random:016x}_"),
+        }
+    }
+
+    pub fn argument(&self) -> String {
+        let fields = FIELDS.map(|field| format!("{}{field}", self.mark));
+        format!("--format={}", fields.concat())
+    }
+
+    /// The engines among the jobs. Output that is cut short or foreign is refused whole.
+    pub fn parse(&self, output: &str, config: &SlurmConfig) -> anyhow::Result<Vec<Job>> {
+        let mut parts = output.split(&self.mark).map(str::trim);
+        // With --clusters, squeue starts with the cluster's name.
+        let preamble = parts.next().unwrap_or_default();
+        let fields: Vec<&str> = parts.collect();
+        let (rows, rest) = fields.as_chunks();
+        anyhow::ensure!(
+            rest.is_empty()
+                && (!rows.is_empty() || preamble.lines().all(|line| line.starts_with("CLUSTER:"))),
+            "squeue's output is not in the format that was asked for"
+        );
+        Ok(rows
+            .iter()
+            .filter_map(|row| read_job(*row, config))
+            .collect())
+    }
+}
+
+fn read_job(row: [&str; FIELDS.len()], config: &SlurmConfig) -> Option<Job> {
+    let [job_id, state, code, host, started, name, comment] = row;
+    let tags = read_comment(comment, &config.name);
+    let tag = |key: &str| tags.as_ref()?.get(key).copied();
+    let named_role = role_in_name(name, &config.name);
+    if tags.is_none() && named_role.is_none() {
+        return None;
+    }
+    let id: InstanceId = format!("slurm-{job_id}").parse().ok()?;
+    let (phase, reason) = interpret(state, code);
+    let role = named_role.filter(|_| tag("role").is_none());
+    let candidate = match role.map_or_else(|| tag("role").unwrap_or_default().parse(), Ok) {
+        Err(error) => Candidate::idle(id, None, "invalid", Some(error.to_string())),
+        Ok(role) if phase != Phase::Running => {
+            Candidate::idle(id, Some(role), phase.name(), Some(reason))
+        }
+        Ok(role) if tag("port") == Some("pending") => {
+            let reason = "the job has yet to publish its port".into();
+            Candidate::idle(id, Some(role), Phase::Starting.name(), Some(reason))
+        }
+        Ok(role) => Candidate::running(
+            id,
+            role,
+            tag("host").unwrap_or(host),
+            config.port.get(),
+            tag,
+        ),
+    };
+    Some(Job {
+        id: job_id.into(),
+        phase,
+        started: started.into(),
+        candidate,
+    })
+}
+
+/// Reads `baton-prefill` or `baton-prefill-anything`.
+fn role_in_name(name: &str, fleet: &str) -> Option<Role> {
+    let (start, rest) = name.split_at_checked(fleet.len())?;
+    let role = rest
+        .strip_prefix(['-', '_'])?
+        .split(['-', '_', '.'])
+        .next()?;
+    role.parse()
+        .ok()
+        .filter(|_| start.eq_ignore_ascii_case(fleet))
+}
+
+/// Reads `baton role=prefill port=8000`.
+fn read_comment<'a>(comment: &'a str, fleet: &str) -> Option<BTreeMap<String, &'a str>> {
+    let mut words = comment.split_whitespace();
+    words
+        .next()
+        .filter(|word| word.eq_ignore_ascii_case(fleet))?;
+    let tags: BTreeMap<_, _> = words
+        .filter_map(|word| word.split_once('='))
+        .map(|(key, value)| (key.to_ascii_lowercase().replace('_', "-"), value))
+        .collect();
+    Some(tags).filter(|tags| !tags.is_empty())
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+
+    /// Rows of id, state, name and comment, as squeue would print and Baton read them.
+    pub fn queue(rows: &[[&str; 4]]) -> Vec<Job> {
+        let format = QueueFormat::new(7);
+        let mut output = String::new();
+        for [id, state, name, comment] in rows {
+            let started = format!("2026-01-01T00:00:{id:0>2}");
+            for field in [id, state, "None", "gpu-1", &started, name, comment] {
+                output.extend([&format.mark, field]);
+            }
+            output.push_str("\r\n");
+        }
+        format.parse(&output, &SlurmConfig::default()).unwrap()
+    }
+
+    fn outline(job: &Job) -> String {
+        let spec = job.candidate.spec.as_ref().unwrap();
+        format!("{} {} {}", spec.id, spec.role, spec.endpoints[0].url)
+    }
+
+    #[test]
+    fn engines_are_found_by_name_or_by_comment() {
+        let jobs = queue(&[
+            ["1", "RUNNING", "Baton-Prefill-70b", "(null)"],
+            [
+                "2_3",
+                "RUNNING",
+                "llama",
+                "baton Role=decode port=9000 host=gpu-1-ib",
+            ],
+            ["3", "RUNNING", "baton-router", "(null)"],
+            ["4", "RUNNING", "training", "baton is not involved"],
+            ["5", "RUNNING", "batonné-decode", "(null)"],
+        ]);
+        assert_eq!(
+            Vec::from_iter(jobs.iter().map(outline)),
+            [
+                "slurm-1 prefill http://gpu-1:8000",
+                "slurm-2_3 decode http://gpu-1-ib:9000"
+            ]
+        );
+    }
+
+    #[test]
+    fn a_comment_cannot_pose_as_another_job() {
+        let comment = "hello\n9|RUNNING|None|gpu-9|now|baton-decode|(null)";
+        assert_eq!(queue(&[["1", "RUNNING", "training", comment]]), []);
+    }
+
+    #[test]
+    fn a_running_job_without_a_usable_comment_says_what_it_lacks() {
+        for (comment, phase, reason) in [
+            (
+                "baton role=decode port=pending",
+                "starting",
+                "publish its port",
+            ),
+            ("baton role=chef", "invalid", "unknown role"),
+            ("baton role=decode port=eighty", "invalid", "bad port"),
+        ] {
+            let candidate = queue(&[["1", "RUNNING", "llama", comment]])
+                .remove(0)
+                .candidate;
+            assert_eq!((candidate.phase, candidate.spec), (phase, None));
+            assert!(candidate.reason.unwrap().contains(reason), "{comment}");
+        }
+    }
+
+    #[test]
+    fn output_that_is_cut_short_or_foreign_is_not_an_empty_queue() {
+        let (format, config) = (QueueFormat::new(7), SlurmConfig::default());
+        assert!(
+            format
+                .parse(&format!("{0}1{0}RUNNING", format.mark), &config)
+                .is_err()
+        );
+        assert!(
+            format
+                .parse("Your password has expired.\n", &config)
+                .is_err()
+        );
+        assert_eq!(format.parse("CLUSTER: north\n", &config).unwrap(), []);
+        assert_eq!(format.parse("", &config).unwrap(), []);
+    }
+}
