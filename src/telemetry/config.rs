@@ -1,0 +1,89 @@
+//! The `[telemetry]` table of the configuration.
+
+use std::{io, path::PathBuf, time::Duration};
+
+use serde::Deserialize;
+
+const MAX_RECORDS: usize = 1_000_000;
+const MAX_WINDOW: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, thiserror::Error)]
+pub enum TelemetryError {
+    #[error("bad {name}: expected {expected}")]
+    BadValue {
+        name: &'static str,
+        expected: &'static str,
+    },
+    #[error("cannot open the access log {}: {cause}", path.display())]
+    AccessLog { path: PathBuf, cause: io::Error },
+    #[error("an OTLP endpoint is configured, but this build lacks the `otel` feature")]
+    BuiltWithoutOtel,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TelemetryConfig {
+    /// The longest acceptable time to first token.
+    #[serde(with = "humantime_serde")]
+    pub ttft_target: Duration,
+    /// The longest acceptable mean gap between a request's tokens.
+    #[serde(with = "humantime_serde")]
+    pub itl_target: Duration,
+    /// How far back `/stats` looks. Zero switches the window, and with it findings, off.
+    #[serde(with = "humantime_serde")]
+    pub window: Duration,
+    /// How many finished requests are remembered.
+    pub records: usize,
+    /// A file that gains one JSON line per request, or `-` for standard output.
+    pub access_log: Option<PathBuf>,
+    /// The base URL of an OTLP/HTTP receiver. The standard `OTEL_*` variables beat it.
+    pub otlp_endpoint: Option<String>,
+    /// The share of requests that are traced, among those that bring no `traceparent`.
+    pub trace_ratio: f64,
+}
+
+impl Default for TelemetryConfig {
+    fn default() -> Self {
+        Self {
+            ttft_target: Duration::from_secs(2),
+            itl_target: Duration::from_millis(100),
+            window: Duration::from_secs(60),
+            records: 1000,
+            access_log: None,
+            otlp_endpoint: None,
+            trace_ratio: 1.0,
+        }
+    }
+}
+
+impl TelemetryConfig {
+    pub fn validate(&self) -> Result<(), TelemetryError> {
+        let require = |holds: bool, name, expected| {
+            holds
+                .then_some(())
+                .ok_or(TelemetryError::BadValue { name, expected })
+        };
+        let positive = "a duration above zero";
+        require(
+            !self.ttft_target.is_zero(),
+            "telemetry.ttft_target",
+            positive,
+        )?;
+        require(!self.itl_target.is_zero(), "telemetry.itl_target", positive)?;
+        require(
+            self.window.is_zero() || (Duration::from_secs(1)..=MAX_WINDOW).contains(&self.window),
+            "telemetry.window",
+            "a duration from 1s to 1h, or 0s for none",
+        )?;
+        require(
+            self.records <= MAX_RECORDS,
+            "telemetry.records",
+            "a number from 0 to 1000000",
+        )?;
+        require(
+            (0.0..=1.0).contains(&self.trace_ratio),
+            "telemetry.trace_ratio",
+            "a number from 0 to 1",
+        )
+    }
+}

@@ -1,0 +1,404 @@
+//! Plain statements about what is wrong with a model's fleet, and the size that it should have.
+//!
+//! Each rests on several measurements in the window, so a healthy or idle fleet has none.
+
+use std::{sync::Arc, time::Duration};
+
+use serde::Serialize;
+
+use super::{
+    TelemetryConfig,
+    histogram::millis,
+    instances::{InstanceCounts, Work},
+    models::{Count, ModelCounts, Timing},
+    snapshot::Pool,
+    window::Growth,
+};
+use crate::fleet::{InstanceId, Role};
+
+/// Fewer bad cases than this may be chance.
+const ENOUGH_CASES: u64 = 5;
+/// The share of requests that must miss a target before it is worth a word.
+const WORRYING_SHARE: f64 = 0.1;
+const FAILING_SHARE: f64 = 0.05;
+/// A P that is idle more than this is not what requests are waiting for.
+const BUSY_SHARE: f64 = 0.5;
+const FULL_KV: f64 = 0.9;
+/// How much of its capacity an instance is sized to use.
+const COMFORTABLE_USE: f64 = 0.7;
+/// A slow instance takes this many times its fellows' median, and is behind by a felt margin.
+const SLOW_FACTOR: f64 = 2.0;
+const FELT_PREFILL_MS: f64 = 50.0;
+const FELT_GAP_MS: f64 = 10.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(into = "&'static str")]
+pub enum FindingKind {
+    PrefillBound,
+    DecodeBound,
+    PastTargets,
+    SlowInstance,
+    HandoffsMissing,
+    Failing,
+}
+
+impl FindingKind {
+    pub const ALL: [Self; 6] = [
+        Self::PrefillBound,
+        Self::DecodeBound,
+        Self::PastTargets,
+        Self::SlowInstance,
+        Self::HandoffsMissing,
+        Self::Failing,
+    ];
+}
+
+impl From<FindingKind> for &'static str {
+    fn from(kind: FindingKind) -> Self {
+        match kind {
+            FindingKind::PrefillBound => "prefill_bound",
+            FindingKind::DecodeBound => "decode_bound",
+            FindingKind::PastTargets => "past_targets",
+            FindingKind::SlowInstance => "slow_instance",
+            FindingKind::HandoffsMissing => "handoffs_missing",
+            FindingKind::Failing => "failing",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Critical,
+    Warning,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    pub kind: FindingKind,
+    pub severity: Severity,
+    /// Absent when it concerns an instance, whatever the model.
+    pub model: Option<Arc<str>>,
+    pub instance: Option<InstanceId>,
+    pub message: String,
+    pub advice: String,
+}
+
+/// Numbers of instances. Absent for a role that has none active.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Suggestion {
+    #[serde(rename = "suggested_prefill")]
+    pub prefill: Option<usize>,
+    #[serde(rename = "suggested_decode")]
+    pub decode: Option<usize>,
+}
+
+/// The evidence that a role is short of instances, and the share of requests that suffer.
+struct Shortage {
+    message: String,
+    share: f64,
+}
+
+/// What was measured of one model in the window.
+pub struct Evidence<'a> {
+    pub model: &'a Arc<str>,
+    pub pool: &'a Pool<'a>,
+    pub counts: &'a ModelCounts,
+    pub growth: &'a Growth,
+    pub span: Duration,
+    pub config: &'a TelemetryConfig,
+    pub batch_cap: Option<u32>,
+}
+
+impl Evidence<'_> {
+    pub fn diagnose(&self) -> (Vec<Finding>, Suggestion) {
+        let (prefill, decode) = (self.prefill_shortage(), self.decode_shortage());
+        let suggestion = Suggestion {
+            prefill: self.suggest(Role::Prefill, prefill.as_ref(), self.prefill_use()),
+            decode: self.suggest(Role::Decode, decode.as_ref(), self.decode_use()),
+        };
+        let bound = |kind, role: Role, shortage: Option<Shortage>, suggested: Option<usize>| {
+            let (Shortage { message, share }, suggested) = shortage.zip(suggested)?;
+            let advice = format!("Add {role} instances: {suggested} are suggested.");
+            Some(self.finding(kind, share, message, advice))
+        };
+        let mut findings = Vec::from_iter(self.failing());
+        findings.extend(bound(
+            FindingKind::PrefillBound,
+            Role::Prefill,
+            prefill,
+            suggestion.prefill,
+        ));
+        findings.extend(bound(
+            FindingKind::DecodeBound,
+            Role::Decode,
+            decode,
+            suggestion.decode,
+        ));
+        if findings
+            .iter()
+            .all(|finding| finding.kind == FindingKind::Failing)
+        {
+            findings.extend(self.past_targets());
+        }
+        for role in [Role::Prefill, Role::Decode, Role::Hybrid] {
+            findings.extend(self.slow_instances(role));
+        }
+        (findings, suggestion)
+    }
+
+    fn finding(&self, kind: FindingKind, share: f64, message: String, advice: String) -> Finding {
+        Finding {
+            kind,
+            severity: if share >= 0.5 {
+                Severity::Critical
+            } else {
+                Severity::Warning
+            },
+            model: Some(self.model.clone()),
+            instance: None,
+            message,
+            advice,
+        }
+    }
+
+    fn worrying(&self, bad: Count, all: Count) -> Option<f64> {
+        worrying_share(self.counts[bad], self.counts[all], WORRYING_SHARE)
+    }
+
+    fn late_first_tokens(&self) -> Option<Shortage> {
+        let share = self.worrying(Count::PastTtftTarget, Count::FirstTokens)?;
+        let target = millis(self.config.ttft_target);
+        let message = format!(
+            "{} of streams waited over {target} ms for a first token",
+            percent(share)
+        );
+        Some(Shortage { message, share })
+    }
+
+    fn slow_tokens(&self) -> Option<Shortage> {
+        let share = self.worrying(Count::PastItlTarget, Count::Paced)?;
+        let target = millis(self.config.itl_target);
+        let message = format!(
+            "{} of streams took over {target} ms a token",
+            percent(share)
+        );
+        Some(Shortage { message, share })
+    }
+
+    /// How busy the P endpoints were while the model had any request at all.
+    fn prefill_busy(&self) -> Option<f64> {
+        let permille = self
+            .counts
+            .ratio(Count::PrefillBusyPermille, Count::ActiveSeconds);
+        permille.map(|permille| permille / 1e3)
+    }
+
+    fn prefill_shortage(&self) -> Option<Shortage> {
+        let share = self.worrying(Count::LatePrefills, Count::Prefills)?;
+        let busy = self.prefill_busy().filter(|&busy| busy >= BUSY_SHARE)?;
+        let message = format!(
+            "{} of prefills ended past the {} ms target, with prefill instances busy {} of the time",
+            percent(share),
+            millis(self.config.ttft_target),
+            percent(busy)
+        );
+        // A P whose D has no room may wait with its prompt done, and look busy.
+        self.full_decoders()
+            .is_none()
+            .then_some(Shortage { message, share })
+    }
+
+    fn decode_shortage(&self) -> Option<Shortage> {
+        if self.counts[Count::Prefills] == 0 && self.pool.active(Role::Hybrid).next().is_some() {
+            return None;
+        }
+        self.slow_tokens()
+            .or_else(|| self.full_decoders())
+            .or_else(|| self.waiting_for_decoders())
+    }
+
+    fn full_decoders(&self) -> Option<Shortage> {
+        let usage = self
+            .pool
+            .kv_usage(&[Role::Decode])
+            .filter(|&usage| usage >= FULL_KV)?;
+        let preempts = self
+            .of_role(Role::Decode)
+            .any(|(_, counts)| counts.preemptions > 0);
+        let late = self.worrying(Count::PastTtftTarget, Count::FirstTokens);
+        let share = late.or(preempts.then_some(WORRYING_SHARE))?;
+        let message = format!(
+            "The decode instances' KV cache is {} full, and requests wait or are preempted",
+            percent(usage)
+        );
+        Some(Shortage { message, share })
+    }
+
+    /// Lateness that prefill does not explain: it came after P was done, or in a queue while P idled.
+    fn waiting_for_decoders(&self) -> Option<Shortage> {
+        let counts = self.counts;
+        let late_after_prefill = counts[Count::PastTtftTarget]
+            .saturating_sub(counts[Count::LatePrefills])
+            .saturating_sub(counts[Count::FirstTokens].saturating_sub(counts[Count::Prefills]));
+        if let Some(share) = worrying_share(
+            late_after_prefill,
+            counts[Count::FirstTokens],
+            WORRYING_SHARE,
+        ) {
+            let message = format!(
+                "{} of first tokens were late although their prefill was not",
+                percent(share)
+            );
+            return Some(Shortage { message, share });
+        }
+        let share = self.worrying(Count::LatePrefills, Count::Prefills)?;
+        let queue_ms = counts.timing(Timing::Queue).mean_ms()?;
+        let prefill_ms = counts.timing(Timing::Leg(Role::Prefill)).mean_ms()?;
+        let message = format!(
+            "Requests queued for {queue_ms:.0} ms on average while prefill instances had room"
+        );
+        (queue_ms > prefill_ms && self.prefill_busy()? < BUSY_SHARE)
+            .then_some(Shortage { message, share })
+    }
+
+    fn past_targets(&self) -> Option<Finding> {
+        let Shortage { message, share } =
+            self.late_first_tokens().or_else(|| self.slow_tokens())?;
+        let advice = "Add instances, or look at the slowest requests for a cause.".to_owned();
+        Some(self.finding(FindingKind::PastTargets, share, message, advice))
+    }
+
+    fn failing(&self) -> Option<Finding> {
+        let (failed, rejected) = (self.counts[Count::Failed], self.counts[Count::Rejected]);
+        let share = worrying_share(failed + rejected, self.counts.finished(), FAILING_SHARE)?;
+        let message = format!(
+            "{} of requests got no answer: {failed} failed and {rejected} were rejected",
+            percent(share)
+        );
+        let advice = "The failed requests name their causes.".to_owned();
+        Some(self.finding(FindingKind::Failing, share, message, advice))
+    }
+
+    fn of_role(&self, role: Role) -> impl Iterator<Item = (&InstanceId, InstanceCounts)> {
+        let instances = self.pool.active(role);
+        instances.map(|instance| (&instance.id, self.growth.of_instance(&instance.id)))
+    }
+
+    fn slow_instances(&self, role: Role) -> Vec<Finding> {
+        let measured = |work: fn(InstanceCounts) -> Work| -> Vec<(&InstanceId, Work)> {
+            let all = self.of_role(role).map(|(id, counts)| (id, work(counts)));
+            all.filter(|(_, work)| work.legs >= ENOUGH_CASES).collect()
+        };
+        let prefills = measured(|counts| counts.prefill);
+        let decodes = measured(|counts| counts.decode);
+        // Time per leg alone would accuse whoever drew the long prompts; per token, the short ones.
+        let slow_per_token = outliers(&prefills, Work::ms_per_token, 0.0);
+        let slow_prefills = outliers(&prefills, Work::ms_per_leg, FELT_PREFILL_MS)
+            .into_iter()
+            .filter(|(id, ..)| slow_per_token.iter().any(|(other, ..)| other == id))
+            .map(|outlier| (outlier, "prefill"));
+        let slow_decodes = outliers(&decodes, Work::ms_per_token, FELT_GAP_MS)
+            .into_iter()
+            .map(|outlier| (outlier, "token"));
+        slow_prefills
+            .chain(slow_decodes)
+            .map(|((id, own, usual), unit)| Finding {
+                kind: FindingKind::SlowInstance,
+                severity: Severity::Warning,
+                model: None,
+                instance: Some(id.clone()),
+                message: format!(
+                    "{id} takes {own:.0} ms a {unit}, where its fellows take {usual:.0} ms"
+                ),
+                advice: "Look at its GPU and its log, or pause it.".to_owned(),
+            })
+            .collect()
+    }
+
+    /// The share of the whole window for which the P endpoints had work.
+    fn prefill_use(&self) -> Option<f64> {
+        let busy_seconds = self.counts[Count::PrefillBusyPermille] as f64 / 1e3;
+        Some(busy_seconds / self.span.as_secs_f64().max(1.0))
+    }
+
+    /// How near the D instances are to the nearest of their limits. Twice the batch at most
+    /// doubles the token gap, so the gap over its target is a safe measure of use.
+    fn decode_use(&self) -> Option<f64> {
+        if self.counts[Count::Arrived] + self.counts[Count::ActiveSeconds] == 0 {
+            return Some(0.0);
+        }
+        let all = self
+            .of_role(Role::Decode)
+            .filter_map(|(_, counts)| counts.decode.ms_per_token());
+        let gap = all
+            .reduce(f64::max)
+            .map(|gap| gap / millis(self.config.itl_target));
+        let batch = self.pool.requests_per_decoder().zip(self.batch_cap);
+        let batch = batch.map(|(requests, cap)| requests / f64::from(cap));
+        let known = [gap, batch, self.pool.kv_usage(&[Role::Decode])];
+        known.into_iter().flatten().reduce(f64::max)
+    }
+
+    /// More only on a shortage, by the share of requests that suffer, so at most double. Fewer only
+    /// after a whole window in which the targets were met.
+    fn suggest(&self, role: Role, shortage: Option<&Shortage>, used: Option<f64>) -> Option<usize> {
+        let active = Some(self.pool.active(role).count()).filter(|&active| active > 0)?;
+        let scaled = |factor: f64| (active as f64 * factor).ceil() as usize;
+        let is_calm = self.span >= self.config.window.mul_f64(0.8)
+            && self.late_first_tokens().is_none()
+            && self.slow_tokens().is_none()
+            && self.failing().is_none();
+        Some(match (shortage, used) {
+            (Some(shortage), _) => scaled(1.0 + shortage.share),
+            (None, Some(used)) if is_calm => scaled(used / COMFORTABLE_USE).clamp(1, active),
+            (None, _) => active,
+        })
+    }
+}
+
+/// One missing hand-off is no chance: it means that an engine is set up wrongly.
+pub fn missing_handoffs(id: &InstanceId, counts: InstanceCounts) -> Option<Finding> {
+    let missing = Some(counts.handoffs_missing).filter(|&missing| missing > 0)?;
+    Some(Finding {
+        kind: FindingKind::HandoffsMissing,
+        severity: Severity::Critical,
+        model: None,
+        instance: Some(id.clone()),
+        message: format!(
+            "{id} returned no hand-off for {missing} of {} prefills, so decode computed those prompts again",
+            counts.legs.max(missing)
+        ),
+        advice: "Check its KV connector and its protocol with `baton check`.".to_owned(),
+    })
+}
+
+fn worrying_share(bad: u64, all: u64, least: f64) -> Option<f64> {
+    let share = bad as f64 / all.max(bad) as f64;
+    (bad >= ENOUGH_CASES && share >= least).then_some(share)
+}
+
+/// Those far above the median, each with its own figure and that median.
+fn outliers<'a>(
+    fellows: &[(&'a InstanceId, Work)],
+    figure: fn(&Work) -> Option<f64>,
+    margin: f64,
+) -> Vec<(&'a InstanceId, f64, f64)> {
+    let mut figures: Vec<_> = fellows
+        .iter()
+        .filter_map(|(id, work)| Some((*id, figure(work)?)))
+        .collect();
+    figures.sort_by(|(_, one), (_, other)| one.total_cmp(other));
+    let Some(&(_, median)) = figures.get(figures.len().saturating_sub(1) / 2) else {
+        return Vec::new();
+    };
+    figures.retain(|&(_, own)| own > median * SLOW_FACTOR && own > median + margin);
+    figures
+        .into_iter()
+        .map(|(id, own)| (id, own, median))
+        .collect()
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}

@@ -1,0 +1,173 @@
+//! Running totals for each instance: how its legs went, and how long it has spent in each state.
+
+use std::{
+    mem,
+    ops::AddAssign,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{snapshot::FleetSnapshot, timeline::LegResult};
+use crate::fleet::{InstanceId, State};
+
+const WARN_EVERY: Duration = Duration::from_secs(30);
+
+/// Time spent on tokens, summed over several legs.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Work {
+    pub legs: u64,
+    pub tokens: u64,
+    pub time: Duration,
+}
+
+impl Work {
+    pub fn of_one_leg(tokens: u32, time: Duration) -> Self {
+        Self {
+            legs: 1,
+            tokens: tokens.into(),
+            time,
+        }
+    }
+
+    pub fn ms_per_leg(&self) -> Option<f64> {
+        self.ms_per(self.legs)
+    }
+
+    pub fn ms_per_token(&self) -> Option<f64> {
+        self.ms_per(self.tokens)
+    }
+
+    fn ms_per(&self, count: u64) -> Option<f64> {
+        (count > 0).then(|| self.time.as_secs_f64() * 1e3 / count as f64)
+    }
+}
+
+impl AddAssign for Work {
+    fn add_assign(&mut self, other: Self) {
+        self.legs += other.legs;
+        self.tokens += other.tokens;
+        self.time = self.time.saturating_add(other.time);
+    }
+}
+
+/// What an instance did over some span of time.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct InstanceCounts {
+    pub legs: u64,
+    pub failed_legs: u64,
+    pub handoffs_missing: u64,
+    pub prefill: Work,
+    pub decode: Work,
+    pub preemptions: u64,
+    pub draft_tokens: u64,
+    pub accepted_tokens: u64,
+}
+
+impl AddAssign for InstanceCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.legs += other.legs;
+        self.failed_legs += other.failed_legs;
+        self.handoffs_missing += other.handoffs_missing;
+        self.prefill += other.prefill;
+        self.decode += other.decode;
+        // These three come from engines, and could be anything.
+        self.preemptions = self.preemptions.saturating_add(other.preemptions);
+        self.draft_tokens = self.draft_tokens.saturating_add(other.draft_tokens);
+        self.accepted_tokens = self.accepted_tokens.saturating_add(other.accepted_tokens);
+    }
+}
+
+/// An instance's counters since it was registered.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct InstanceTotals {
+    legs: [u64; LegResult::ENDED.len()],
+    in_state: [Duration; State::ALL.len()],
+}
+
+impl InstanceTotals {
+    pub fn legs(&self, result: LegResult) -> u64 {
+        self.legs.get(result as usize).copied().unwrap_or(0)
+    }
+
+    pub fn time_in(&self, state: State) -> Duration {
+        self.in_state[state as usize]
+    }
+}
+
+#[derive(Default)]
+struct InstanceTally {
+    totals: InstanceTotals,
+    /// Since the last call of `take_growth`.
+    growth: InstanceCounts,
+    /// Its state at the last look, and the time of that look.
+    seen: Option<(State, Instant)>,
+    warned: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct InstanceTallies(Mutex<FxHashMap<InstanceId, InstanceTally>>);
+
+impl InstanceTallies {
+    fn with<R>(&self, id: &InstanceId, change: impl FnOnce(&mut InstanceTally) -> R) -> R {
+        let mut tallies = self.0.lock();
+        match tallies.get_mut(id) {
+            Some(tally) => change(tally),
+            None => change(tallies.entry(id.clone()).or_default()),
+        }
+    }
+
+    pub fn count_leg(&self, id: &InstanceId, result: LegResult, prefill: Work) {
+        self.with(id, |tally| {
+            if let Some(legs) = tally.totals.legs.get_mut(result as usize) {
+                *legs += 1;
+            }
+            tally.growth.legs += 1;
+            tally.growth.failed_legs += u64::from(result == LegResult::Failed);
+            tally.growth.prefill += prefill;
+        });
+    }
+
+    pub fn count_answer(&self, id: &InstanceId, prefill: Work, decode: Work) {
+        self.with(id, |tally| {
+            tally.growth.prefill += prefill;
+            tally.growth.decode += decode;
+        });
+    }
+
+    /// True when it is time to warn about this instance again.
+    pub fn count_missing_handoff(&self, id: &InstanceId, now: Instant) -> bool {
+        self.with(id, |tally| {
+            tally.growth.handoffs_missing += 1;
+            tally.warned.take_if(|then| now - *then >= WARN_EVERY);
+            let is_due = tally.warned.is_none();
+            tally.warned.get_or_insert(now);
+            is_due
+        })
+    }
+
+    /// Credits each instance's last state with the time since, and forgets instances that have gone.
+    pub fn follow(&self, fleet: &FleetSnapshot) {
+        let listed: FxHashSet<_> = fleet.instances.iter().map(|copy| &copy.id).collect();
+        self.0.lock().retain(|id, _| listed.contains(id));
+        for instance in &fleet.instances {
+            self.with(&instance.id, |tally| {
+                let (state, since) = tally.seen.unwrap_or((instance.state, fleet.at));
+                // Two threads may bring their snapshots out of order.
+                if let Some(elapsed) = fleet.at.checked_duration_since(since) {
+                    tally.totals.in_state[state as usize] += elapsed;
+                    tally.seen = Some((instance.state, fleet.at));
+                }
+            });
+        }
+    }
+
+    pub fn totals(&self, id: &InstanceId) -> InstanceTotals {
+        self.with(id, |tally| tally.totals)
+    }
+
+    pub fn take_growth(&self, id: &InstanceId) -> InstanceCounts {
+        self.with(id, |tally| mem::take(&mut tally.growth))
+    }
+}

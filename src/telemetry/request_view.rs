@@ -1,0 +1,175 @@
+//! A request as `/requests` and the access log show it.
+
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
+
+use serde::Serialize;
+
+use super::{
+    Outcome, Status,
+    histogram::millis,
+    snapshot::{now, unix_time},
+    timeline::{Entry, LegResult, StepKind, Timeline},
+};
+use crate::fleet::{InstanceId, Role};
+
+#[derive(Debug, Serialize)]
+pub struct RequestView {
+    id: Arc<str>,
+    client_request_id: Option<Box<str>>,
+    trace_id: Option<String>,
+    status: Status,
+    outcome: Option<Outcome>,
+    http_status: Option<u16>,
+    error: Option<Box<str>>,
+    model: Option<Arc<str>>,
+    route: &'static str,
+    stream: bool,
+    started_at_ms: u128,
+    duration_ms: f64,
+    queue_ms: f64,
+    ttft_ms: Option<f64>,
+    mean_itl_ms: Option<f64>,
+    /// The latest leg of each role.
+    instances: BTreeMap<Role, InstanceId>,
+    reason: Option<&'static str>,
+    attempts: u32,
+    resumes: u32,
+    tokens: Tokens,
+    timeline: Vec<Span>,
+    omitted_spans: u32,
+}
+
+#[derive(Debug, Serialize)]
+struct Tokens {
+    prompt: Option<u32>,
+    estimated_prompt: Option<u32>,
+    cached: Option<u32>,
+    predicted_cached: Option<u32>,
+    output: Option<u32>,
+}
+
+/// Times are in milliseconds since the request arrived.
+#[derive(Debug, Serialize)]
+struct Span {
+    #[serde(flatten)]
+    kind: SpanKind,
+    start_ms: f64,
+    end_ms: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+enum SpanKind {
+    Queue,
+    Placed {
+        attempt: u32,
+        reason: &'static str,
+        predicted_cached: u32,
+    },
+    Leg {
+        attempt: u32,
+        role: Role,
+        instance: InstanceId,
+        rank: Option<u32>,
+        result: LegResult,
+        error: Option<Box<str>>,
+    },
+    Retry {
+        cause: &'static str,
+    },
+    Resume,
+    FirstToken,
+    End,
+}
+
+impl From<&StepKind> for SpanKind {
+    fn from(step: &StepKind) -> Self {
+        match step {
+            StepKind::Queue => Self::Queue,
+            StepKind::Placed(choice) => Self::Placed {
+                attempt: choice.attempt,
+                reason: choice.reason,
+                predicted_cached: choice.predicted_cached,
+            },
+            StepKind::Leg(leg) => Self::Leg {
+                attempt: leg.attempt,
+                role: leg.target.role,
+                instance: leg.target.instance.clone(),
+                rank: leg.target.rank,
+                result: leg.result,
+                error: leg.error.clone(),
+            },
+            StepKind::Retry(cause) => Self::Retry { cause },
+            StepKind::Resume => Self::Resume,
+        }
+    }
+}
+
+impl RequestView {
+    pub(super) fn of(entry: &Entry) -> Self {
+        let timeline = entry.timeline.lock().clone();
+        let (now, ending, choice) = (now(), timeline.ending.as_ref(), timeline.choice);
+        let still_waiting = timeline.waiting.map(|(since, _)| now - since);
+        let targets = timeline.legs().map(|(_, leg)| &leg.target);
+        Self {
+            id: entry.id.clone(),
+            client_request_id: entry.client_id.clone(),
+            trace_id: entry.trace.map(|trace| format!("{:032x}", trace.id)),
+            status: entry.status(&timeline),
+            outcome: ending.map(|ending| ending.outcome),
+            http_status: ending.and_then(|ending| ending.http_status),
+            error: ending.and_then(|ending| ending.error.clone()),
+            model: timeline.model.clone(),
+            route: entry.route.path(),
+            stream: timeline.streaming,
+            started_at_ms: unix_time(entry.arrived).as_millis(),
+            duration_ms: millis(entry.duration(&timeline, now)),
+            queue_ms: millis(timeline.waited + still_waiting.unwrap_or_default()),
+            ttft_ms: timeline
+                .output
+                .map(|output| millis(output.first - entry.arrived)),
+            mean_itl_ms: timeline.mean_gap().map(millis),
+            instances: targets
+                .map(|target| (target.role, target.instance.clone()))
+                .collect(),
+            reason: choice.map(|choice| choice.reason),
+            attempts: choice.map_or(0, |choice| choice.attempt),
+            resumes: timeline.resumes,
+            tokens: Tokens {
+                prompt: timeline.usage.prompt,
+                estimated_prompt: choice.map(|choice| choice.prompt_tokens),
+                cached: timeline.usage.cached,
+                predicted_cached: choice.map(|choice| choice.predicted_cached),
+                output: timeline.output_tokens(),
+            },
+            timeline: spans(&timeline, entry.arrived),
+            omitted_spans: timeline.omitted_steps,
+        }
+    }
+}
+
+fn spans(timeline: &Timeline, arrived: Instant) -> Vec<Span> {
+    let span = |kind, start: Instant, end: Option<Instant>| Span {
+        kind,
+        start_ms: millis(start - arrived),
+        end_ms: end.map(|end| millis(end - arrived)),
+    };
+    let point = |kind, at| span(kind, at, Some(at));
+    let steps = timeline.steps.iter();
+    let mut spans: Vec<_> = steps
+        .map(|step| span((&step.kind).into(), step.start, step.end))
+        .chain(
+            timeline
+                .output
+                .map(|output| point(SpanKind::FirstToken, output.first)),
+        )
+        .chain(
+            timeline
+                .ending
+                .as_ref()
+                .map(|ending| point(SpanKind::End, ending.at)),
+        )
+        .collect();
+    spans.sort_by(|one, other| one.start_ms.total_cmp(&other.start_ms));
+    spans
+}

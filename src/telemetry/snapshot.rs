@@ -1,0 +1,172 @@
+//! A copy of the fleet, taken quickly under the scheduler's lock and read at leisure.
+
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
+
+use crate::{
+    fleet::{EngineGauges, FleetReadiness, InstanceId, Load, Role, State, Target},
+    schedule::Scheduler,
+};
+
+/// The runtime's clock, which tests can pause.
+pub fn now() -> Instant {
+    tokio::time::Instant::now().into_std()
+}
+
+/// The time since 1970 of a moment in the past.
+pub fn unix_time(moment: Instant) -> std::time::Duration {
+    let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    since_epoch.saturating_sub(now() - moment)
+}
+
+pub struct EndpointCopy {
+    pub target: Arc<Target>,
+    pub state: State,
+    pub load: Load,
+    pub gauges: EngineGauges,
+}
+
+pub struct InstanceCopy {
+    pub id: InstanceId,
+    pub role: Role,
+    pub state: State,
+    pub hourly_price: Option<f64>,
+    endpoints: Range<usize>,
+}
+
+pub struct FleetSnapshot {
+    pub at: Instant,
+    pub readiness: Arc<FleetReadiness>,
+    pub instances: Vec<InstanceCopy>,
+    pub endpoints: Vec<EndpointCopy>,
+    pub queue_depths: BTreeMap<Arc<str>, usize>,
+}
+
+impl FleetSnapshot {
+    pub fn take(scheduler: &Scheduler) -> Self {
+        let (mut instances, mut endpoints) = (Vec::new(), Vec::new());
+        let at =
+            scheduler.read(|registry| {
+                for instance in registry.instances() {
+                    let first = endpoints.len();
+                    endpoints.extend(registry.endpoints_of(instance).map(|endpoint| {
+                        EndpointCopy {
+                            target: endpoint.target().clone(),
+                            state: endpoint.state(),
+                            load: endpoint.load(),
+                            gauges: endpoint.gauges(),
+                        }
+                    }));
+                    let spec = instance.spec();
+                    instances.push(InstanceCopy {
+                        id: spec.id.clone(),
+                        role: spec.role,
+                        state: registry.state_of(instance),
+                        hourly_price: spec.hourly_price,
+                        endpoints: first..endpoints.len(),
+                    });
+                }
+                now()
+            });
+        Self {
+            at,
+            readiness: scheduler.readiness(),
+            instances,
+            endpoints,
+            queue_depths: scheduler.queue_depths().into_iter().collect(),
+        }
+    }
+
+    pub fn endpoints_of(&self, instance: &InstanceCopy) -> &[EndpointCopy] {
+        &self.endpoints[instance.endpoints.clone()]
+    }
+
+    pub fn queue_depth(&self, model: &str) -> usize {
+        self.queue_depths.get(model).copied().unwrap_or(0)
+    }
+
+    pub fn whole(&self) -> Pool<'_> {
+        Pool {
+            fleet: self,
+            instances: self.instances.iter().collect(),
+        }
+    }
+
+    pub fn only<'a>(&'a self, instance: &'a InstanceCopy) -> Pool<'a> {
+        Pool {
+            fleet: self,
+            instances: vec![instance],
+        }
+    }
+
+    pub fn serving(&self, model: &str) -> Pool<'_> {
+        let mut pool = self.whole();
+        pool.instances.retain(|instance| {
+            let mut endpoints = self.endpoints_of(instance).iter();
+            endpoints.any(|endpoint| endpoint.target.serves(model))
+        });
+        pool
+    }
+}
+
+/// Some of a snapshot's instances, such as those that serve one model.
+pub struct Pool<'a> {
+    fleet: &'a FleetSnapshot,
+    pub instances: Vec<&'a InstanceCopy>,
+}
+
+impl<'a> Pool<'a> {
+    pub fn endpoints(&self) -> impl Iterator<Item = &'a EndpointCopy> {
+        let instances = self.instances.iter();
+        instances.flat_map(|instance| self.fleet.endpoints_of(instance))
+    }
+
+    pub fn active(&self, role: Role) -> impl Iterator<Item = &'a InstanceCopy> {
+        let instances = self.instances.iter().copied();
+        instances.filter(move |instance| instance.role == role && instance.state == State::Active)
+    }
+
+    fn active_endpoints(&self, roles: &[Role]) -> impl Iterator<Item = &'a EndpointCopy> {
+        self.endpoints().filter(|endpoint| {
+            endpoint.state == State::Active && roles.contains(&endpoint.target.role)
+        })
+    }
+
+    /// The sum of one of the engines' figures, if any engine reports it.
+    pub fn sum(&self, figure: fn(&EngineGauges) -> Option<u64>) -> Option<u64> {
+        let reported = self
+            .endpoints()
+            .filter_map(|endpoint| figure(&endpoint.gauges));
+        reported.reduce(u64::saturating_add)
+    }
+
+    pub fn kv_usage(&self, roles: &[Role]) -> Option<f64> {
+        let endpoints = self.active_endpoints(roles);
+        mean(endpoints.filter_map(|endpoint| endpoint.gauges.kv_usage))
+    }
+
+    /// The KV usage of those that hold it for whole answers. A P's comes and goes.
+    pub fn kv_occupancy(&self) -> Option<f64> {
+        self.kv_usage(&[Role::Decode, Role::Hybrid])
+    }
+
+    /// The share of active P endpoints that have a prefill to do.
+    pub fn prefill_busy(&self) -> Option<f64> {
+        let endpoints = self.active_endpoints(&[Role::Prefill]);
+        mean(endpoints.map(|endpoint| f64::from(endpoint.load.tokens > 0)))
+    }
+
+    pub fn requests_per_decoder(&self) -> Option<f64> {
+        let endpoints = self.active_endpoints(&[Role::Decode]);
+        mean(endpoints.map(|endpoint| endpoint.load.requests as f64))
+    }
+}
+
+fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    (count > 0.0).then(|| sum / count)
+}

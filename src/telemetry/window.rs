@@ -1,0 +1,196 @@
+//! The recent past: what the tallies gained in the last minute or so, and a point for each second.
+
+use std::{
+    collections::VecDeque,
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use super::{
+    hub::Hub,
+    instances::InstanceCounts,
+    models::{Count, ModelCounts, Timing},
+    snapshot::{EndpointCopy, FleetSnapshot, unix_time},
+};
+use crate::fleet::{EndpointKey, EngineGauges, InstanceId};
+
+/// The window slides by dropping the oldest of about this many slices.
+const SLICES: u32 = 10;
+const HISTORY_SECONDS: usize = 300;
+
+/// The growth of the tallies over some span of time. What did not grow has no entry.
+#[derive(Default)]
+pub struct Growth {
+    pub models: FxHashMap<Arc<str>, ModelCounts>,
+    pub instances: FxHashMap<InstanceId, InstanceCounts>,
+}
+
+impl Growth {
+    fn add_model(&mut self, name: &Arc<str>, counts: &ModelCounts) {
+        self.models.entry(name.clone()).or_default().add(counts);
+    }
+
+    fn add_instance(&mut self, id: &InstanceId, counts: InstanceCounts) {
+        *self.instances.entry(id.clone()).or_default() += counts;
+    }
+
+    pub fn of_instance(&self, id: &InstanceId) -> InstanceCounts {
+        self.instances.get(id).copied().unwrap_or_default()
+    }
+}
+
+/// One second of the whole fleet.
+#[derive(Clone, Debug, Serialize)]
+pub struct HistoryPoint {
+    at_ms: u64,
+    request_arrival_rate: f64,
+    throughput_tps: f64,
+    failures: u64,
+    queue_depth: usize,
+    active_requests: usize,
+    p50_ttft_ms: Option<f64>,
+    p99_ttft_ms: Option<f64>,
+    p50_itl_ms: Option<f64>,
+    p99_itl_ms: Option<f64>,
+    cache_hit_rate: Option<f64>,
+    predicted_cache_hit_rate: Option<f64>,
+    kv_cache_occupancy: Option<f64>,
+}
+
+pub struct Window {
+    length: Duration,
+    /// Older slices with the time that each began, oldest first.
+    closed: VecDeque<(Instant, Growth)>,
+    open: (Instant, Growth),
+    /// All models together since the last point of the history.
+    second: (Instant, ModelCounts),
+    history: VecDeque<HistoryPoint>,
+    engine_readings: FxHashMap<EndpointKey, EngineGauges>,
+}
+
+impl Window {
+    pub fn new(length: Duration, now: Instant) -> Self {
+        Self {
+            length,
+            closed: VecDeque::new(),
+            open: (now, Growth::default()),
+            second: (now, ModelCounts::default()),
+            history: VecDeque::new(),
+            engine_readings: FxHashMap::default(),
+        }
+    }
+
+    /// To be called once a second.
+    pub fn tick(&mut self, hub: &Hub, fleet: &FleetSnapshot) {
+        for tally in hub.models.all() {
+            if tally.read_counts().active() > 0 {
+                let busy = fleet.serving(&tally.name).prefill_busy().unwrap_or(0.0);
+                tally.count(Count::ActiveSeconds);
+                tally.add(Count::PrefillBusyPermille, (busy * 1e3) as u64);
+            }
+        }
+        self.collect(hub, fleet);
+        self.add_point(hub, fleet);
+
+        // Ticks are not punctual, and one that is a moment early must not wait for the next.
+        let soon = fleet.at + Duration::from_millis(500);
+        if soon - self.open.0 >= self.length / SLICES {
+            let fresh = (fleet.at, Growth::default());
+            self.closed.push_back(mem::replace(&mut self.open, fresh));
+        }
+        self.closed
+            .retain(|&(began, _)| soon - began <= self.length + Duration::from_secs(1));
+    }
+
+    /// Everything in the window up to this moment, and the span of time that it covers.
+    pub fn read(&mut self, hub: &Hub, fleet: &FleetSnapshot) -> (Growth, Duration) {
+        self.collect(hub, fleet);
+        let mut whole = Growth::default();
+        for (_, slice) in self.closed.iter().chain([&self.open]) {
+            for (name, counts) in &slice.models {
+                whole.add_model(name, counts);
+            }
+            for (id, &counts) in &slice.instances {
+                whole.add_instance(id, counts);
+            }
+        }
+        let (began, _) = self.closed.front().unwrap_or(&self.open);
+        (whole, fleet.at - *began)
+    }
+
+    pub fn history(&self) -> Vec<HistoryPoint> {
+        self.history.iter().cloned().collect()
+    }
+
+    fn collect(&mut self, hub: &Hub, fleet: &FleetSnapshot) {
+        for tally in hub.models.all() {
+            if let Some(counts) = tally.take_growth() {
+                self.open.1.add_model(&tally.name, &counts);
+                self.second.1.add(&counts);
+            }
+        }
+        let readings = fleet
+            .endpoints
+            .iter()
+            .map(|copy| (copy.target.key, copy.gauges));
+        let earlier = mem::replace(&mut self.engine_readings, readings.collect());
+        for instance in &fleet.instances {
+            let mut counts = hub.instances.take_growth(&instance.id);
+            for endpoint in fleet.endpoints_of(instance) {
+                if let Some(earlier) = earlier.get(&endpoint.target.key) {
+                    counts += engine_growth(earlier, endpoint);
+                }
+            }
+            if counts != InstanceCounts::default() {
+                self.open.1.add_instance(&instance.id, counts);
+            }
+        }
+    }
+
+    fn add_point(&mut self, hub: &Hub, fleet: &FleetSnapshot) {
+        let (began, counts) = mem::replace(&mut self.second, (fleet.at, ModelCounts::default()));
+        let seconds = (fleet.at - began).as_secs_f64().max(0.5);
+        let per_second = |count| (counts[count] as f64 / seconds).round();
+        let (ttft, itl) = (
+            counts.timing(Timing::FirstToken),
+            counts.timing(Timing::TokenGap),
+        );
+        if self.history.len() == HISTORY_SECONDS {
+            self.history.pop_front();
+        }
+        self.history.push_back(HistoryPoint {
+            at_ms: unix_time(fleet.at).as_millis() as u64,
+            request_arrival_rate: per_second(Count::Arrived),
+            throughput_tps: per_second(Count::OutputTokens),
+            failures: counts[Count::Failed] + counts[Count::Rejected],
+            queue_depth: fleet.queue_depths.values().sum(),
+            active_requests: hub.requests.live_count(),
+            p50_ttft_ms: ttft.quantile_ms(0.5),
+            p99_ttft_ms: ttft.quantile_ms(0.99),
+            p50_itl_ms: itl.quantile_ms(0.5),
+            p99_itl_ms: itl.quantile_ms(0.99),
+            cache_hit_rate: counts.ratio(Count::CachedTokens, Count::ReportedTokens),
+            predicted_cache_hit_rate: counts
+                .ratio(Count::PredictedCachedTokens, Count::PromptTokens),
+            kv_cache_occupancy: fleet.whole().kv_occupancy(),
+        });
+    }
+}
+
+/// What an engine's own counters gained. One that fell was restarted, and has counted from zero.
+fn engine_growth(earlier: &EngineGauges, endpoint: &EndpointCopy) -> InstanceCounts {
+    let gain = |counter: fn(&EngineGauges) -> Option<u64>| {
+        let readings = counter(earlier).zip(counter(&endpoint.gauges));
+        readings.map_or(0, |(then, now)| now.checked_sub(then).unwrap_or(now))
+    };
+    InstanceCounts {
+        preemptions: gain(|gauges| gauges.preemptions),
+        draft_tokens: gain(|gauges| gauges.draft_tokens),
+        accepted_tokens: gain(|gauges| gauges.accepted_tokens),
+        ..InstanceCounts::default()
+    }
+}
