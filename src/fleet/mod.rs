@@ -11,6 +11,8 @@ mod instance;
 mod readiness;
 mod registry;
 mod spec;
+#[cfg(test)]
+mod tests;
 
 pub use address::{Address, AddressError};
 pub use endpoint::{Endpoint, EndpointKey, Load, Target};
