@@ -1,12 +1,24 @@
 //! Turns arguments and configuration into valid types, and wires the router together.
 
 mod completions;
+pub mod config;
+mod credentials;
+pub mod logging;
+mod reload;
+mod router;
+pub mod serve;
 mod sim;
 
 use std::{io, process::ExitCode, thread};
 
 use clap::{Parser, Subcommand};
 use tokio::runtime::{Builder, Runtime};
+
+pub use self::{
+    config::{Config, ConfigArgs, Secret},
+    credentials::engine_client,
+    router::Router,
+};
 
 /// A router for LLM fleets that run prefill and decode on separate GPUs.
 #[derive(Parser)]
@@ -19,6 +31,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the router
+    Serve(serve::Args),
     /// Run one simulated engine, to try a deployment without a GPU
     Sim(sim::Args),
     /// Print a completion script for a shell
@@ -28,6 +42,7 @@ enum Command {
 impl Command {
     async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Serve(args) => serve::run(args).await,
             Self::Sim(args) => sim::run(args).await,
             Self::Completions(args) => completions::run(args),
         }

@@ -21,6 +21,7 @@ pub use json_body::JsonBody;
 use crate::{
     discovery::{Registrations, Sources},
     schedule::Scheduler,
+    telemetry::Telemetry,
 };
 
 /// Motor's controller sends the whole fleet in one body, and this is its limit.
@@ -29,6 +30,7 @@ const MAX_BODY_BYTES: usize = 10 << 20;
 #[derive(Clone)]
 pub struct AdminState {
     pub scheduler: Scheduler,
+    pub telemetry: Telemetry,
     pub registrations: Registrations,
     pub sources: Sources,
     /// Cancelled when shutdown begins.

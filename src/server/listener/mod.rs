@@ -93,9 +93,12 @@ pub struct Seats {
 }
 
 impl Seats {
-    /// Admits no more, closes each connection when it is idle, and waits for the last one.
-    pub async fn drain(&self) {
+    /// Admits no more, and closes each connection as soon as it is idle.
+    pub fn close(&self) {
         self.closing.cancel();
+    }
+
+    pub async fn emptied(&self) {
         // The semaphore is never closed.
         let _all = self.free.acquire_many(self.count).await;
     }

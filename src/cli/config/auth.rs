@@ -1,0 +1,150 @@
+//! The `[auth]` table: keys and tokens, given in place or as files.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail, ensure};
+use serde::{Deserialize, Deserializer, de::Error};
+use toml::Value;
+
+use super::{layers::Problem, text::read_text};
+use crate::server::{Access, KeySet};
+
+/// A key that fits in a header and is never printed.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(text: &str) -> Result<Self, &'static str> {
+        let key = text.trim();
+        match !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic()) {
+            true => Ok(Self(key.to_owned())),
+            false => Err("expected a key of ASCII letters, digits and punctuation, without spaces"),
+        }
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("(hidden)")
+    }
+}
+
+/// One key or a list. serde's own errors would quote the value.
+fn secrets<'de, D: Deserializer<'de>>(reader: D) -> Result<Vec<Secret>, D::Error> {
+    let values = match Value::deserialize(reader)? {
+        Value::Array(values) => values,
+        value => vec![value],
+    };
+    let secret = |value: &Value| Secret::new(value.as_str().ok_or("expected a key in quotes")?);
+    let secrets: Result<_, _> = values.iter().map(secret).collect();
+    secrets.map_err(Error::custom)
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AuthConfig {
+    #[serde(deserialize_with = "secrets")]
+    pub api_key: Vec<Secret>,
+    pub api_key_file: Option<PathBuf>,
+    #[serde(deserialize_with = "secrets")]
+    pub admin_token: Vec<Secret>,
+    pub admin_token_file: Option<PathBuf>,
+    #[serde(deserialize_with = "secrets")]
+    pub engine_key: Vec<Secret>,
+    pub engine_key_file: Option<PathBuf>,
+    /// Signs hand-offs for TensorRT-LLM.
+    #[serde(deserialize_with = "secrets")]
+    pub trtllm_key: Vec<Secret>,
+    pub trtllm_key_file: Option<PathBuf>,
+    pub allow_open_admin: bool,
+    pub admin_hosts: Vec<String>,
+}
+
+/// The two ways in which one secret setting can be written.
+struct Keys<'a>(&'static str, &'a [Secret], Option<&'a Path>);
+
+impl AuthConfig {
+    fn keys(&self) -> [Keys<'_>; 4] {
+        [
+            ("auth.api_key", &self.api_key, &self.api_key_file),
+            (
+                "auth.admin_token",
+                &self.admin_token,
+                &self.admin_token_file,
+            ),
+            ("auth.engine_key", &self.engine_key, &self.engine_key_file),
+            ("auth.trtllm_key", &self.trtllm_key, &self.trtllm_key_file),
+        ]
+        .map(|(name, inline, file)| Keys(name, inline, file.as_deref()))
+    }
+
+    pub(super) fn files(&self) -> impl Iterator<Item = &Path> {
+        self.keys().into_iter().filter_map(|Keys(_, _, file)| file)
+    }
+
+    pub(super) fn validate(&self) -> Result<(), Problem> {
+        let is_doubled = |Keys(_, inline, file): &Keys| !inline.is_empty() && file.is_some();
+        match self.keys().into_iter().find(is_doubled) {
+            Some(Keys(name, ..)) => Err(Problem::new(
+                name,
+                format!("expected this or {name}_file, not both"),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Reads the key files.
+    pub fn read(&self) -> anyhow::Result<Secrets> {
+        let [api_keys, admin_tokens, engine_key, trtllm_key] = self.keys();
+        Ok(Secrets {
+            access: Access {
+                api_keys: KeySet::new(api_keys.all()?),
+                admin_tokens: KeySet::new(admin_tokens.all()?),
+                allow_open_admin: self.allow_open_admin,
+                admin_hosts: self.admin_hosts.clone(),
+            },
+            engine_key: engine_key.one()?,
+            trtllm_key: trtllm_key.one()?,
+        })
+    }
+}
+
+pub struct Secrets {
+    pub access: Access,
+    pub engine_key: Option<String>,
+    pub trtllm_key: Option<String>,
+}
+
+impl Keys<'_> {
+    fn all(&self) -> anyhow::Result<Vec<String>> {
+        let Self(name, inline, file) = *self;
+        let secrets = match file {
+            Some(file) => read_key_file(file).with_context(|| format!("{name}_file"))?,
+            None => inline.to_vec(),
+        };
+        Ok(secrets.into_iter().map(|secret| secret.0).collect())
+    }
+
+    fn one(&self) -> anyhow::Result<Option<String>> {
+        let mut keys = self.all()?;
+        ensure!(keys.len() <= 1, "{}: expected only one key", self.0);
+        Ok(keys.pop())
+    }
+}
+
+fn read_key_file(path: &Path) -> anyhow::Result<Vec<Secret>> {
+    let mut secrets = Vec::new();
+    for (line, number) in read_text(path)?.lines().map(str::trim).zip(1..) {
+        match Secret::new(line) {
+            _ if line.is_empty() || line.starts_with('#') => {}
+            Ok(secret) => secrets.push(secret),
+            Err(problem) => bail!("{}, line {number}: {problem}", path.display()),
+        }
+    }
+    // An empty file would otherwise open the door.
+    ensure!(!secrets.is_empty(), "{} holds no key", path.display());
+    Ok(secrets)
+}

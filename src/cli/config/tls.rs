@@ -1,0 +1,134 @@
+//! The `[tls]` table: the listeners' certificate, and what is trusted and presented to engines.
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use super::layers::Problem;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TlsConfig {
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    /// Whether the admin listener uses the certificate too.
+    pub admin: bool,
+    /// Trusted in place of the system's roots.
+    pub engine_ca_file: Option<PathBuf>,
+    /// Presented to engines that ask for a client certificate.
+    pub engine_cert_file: Option<PathBuf>,
+    pub engine_key_file: Option<PathBuf>,
+}
+
+impl Default for TlsConfig {
+    fn default() -> Self {
+        Self {
+            cert_file: None,
+            key_file: None,
+            admin: true,
+            engine_ca_file: None,
+            engine_cert_file: None,
+            engine_key_file: None,
+        }
+    }
+}
+
+impl TlsConfig {
+    pub(super) fn files(&self) -> impl Iterator<Item = &Path> {
+        let files = [
+            &self.cert_file,
+            &self.key_file,
+            &self.engine_ca_file,
+            &self.engine_cert_file,
+            &self.engine_key_file,
+        ];
+        files.into_iter().filter_map(Option::as_deref)
+    }
+
+    pub(super) fn validate(&self) -> Result<(), Problem> {
+        for (prefix, cert, key) in [
+            ("tls.", &self.cert_file, &self.key_file),
+            ("tls.engine_", &self.engine_cert_file, &self.engine_key_file),
+        ] {
+            let (given, missing) = match (cert, key) {
+                (Some(_), None) => ("cert", "key"),
+                (None, Some(_)) => ("key", "cert"),
+                _ => continue,
+            };
+            let problem = format!("expected {prefix}{missing}_file as well");
+            return Err(Problem::new(format!("{prefix}{given}_file"), problem));
+        }
+        match self.files().next() {
+            Some(_) if !cfg!(feature = "tls") => Err(Problem::needs_feature("tls", "tls")),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(feature = "tls")]
+mod pem {
+    use std::path::Path;
+
+    use anyhow::{Context, anyhow};
+    use rustls::{
+        ClientConfig, RootCertStore, ServerConfig,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    };
+
+    use super::{super::text::read_text, TlsConfig};
+
+    impl TlsConfig {
+        /// None when the listeners are plain.
+        pub fn read_for_listeners(&self) -> anyhow::Result<Option<ServerConfig>> {
+            let (Some(cert), Some(key)) = (&self.cert_file, &self.key_file) else {
+                return Ok(None);
+            };
+            let mut config = ServerConfig::builder()
+                .with_no_client_auth()
+                .with_single_cert(certificates(cert)?, private_key(key)?)
+                .with_context(|| mismatch(cert, key))?;
+            config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+            Ok(Some(config))
+        }
+
+        /// None when nothing differs from the defaults, which load only if an engine needs them.
+        pub fn read_for_engines(&self) -> anyhow::Result<Option<ClientConfig>> {
+            if self.engine_ca_file.is_none() && self.engine_cert_file.is_none() {
+                return Ok(None);
+            }
+            let mut roots = RootCertStore::empty();
+            if let Some(path) = &self.engine_ca_file {
+                for certificate in certificates(path)? {
+                    let added = roots.add(certificate);
+                    added.with_context(|| format!("{} is not a usable CA", path.display()))?;
+                }
+            } else {
+                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            }
+            let builder = ClientConfig::builder().with_root_certificates(roots);
+            let (Some(cert), Some(key)) = (&self.engine_cert_file, &self.engine_key_file) else {
+                return Ok(Some(builder.with_no_client_auth()));
+            };
+            let config = builder.with_client_auth_cert(certificates(cert)?, private_key(key)?);
+            config.map(Some).with_context(|| mismatch(cert, key))
+        }
+    }
+
+    fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+        let chain: Result<Vec<_>, _> =
+            CertificateDer::pem_slice_iter(read_text(path)?.as_bytes()).collect();
+        let chain = chain.ok().filter(|chain| !chain.is_empty());
+        chain.with_context(|| format!("{}: expected certificates as PEM", path.display()))
+    }
+
+    fn private_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
+        // The parser's errors can quote the file.
+        PrivateKeyDer::from_pem_slice(read_text(path)?.as_bytes())
+            .map_err(|_| anyhow!("{}: expected an unencrypted key as PEM", path.display()))
+    }
+
+    fn mismatch(cert: &Path, key: &Path) -> String {
+        let (cert, key) = (cert.display(), key.display());
+        format!("cannot use the certificate {cert} with the key {key}")
+    }
+}

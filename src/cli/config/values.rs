@@ -1,0 +1,60 @@
+//! Reads the values whose written form differs from their type.
+
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+
+use serde::{Deserialize, Deserializer, de::Error};
+
+use crate::{discovery::InstanceForm, fleet::InstanceSpec, protocol::Protocol};
+
+/// Reads `IP:PORT`, `NAME:PORT`, or a port alone, which means loopback.
+pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    let bare = text.trim().trim_start_matches("http://");
+    let bare = bare.trim_end_matches('/');
+    if let Ok(port) = bare.parse::<u16>() {
+        return Ok((Ipv4Addr::LOCALHOST, port).into());
+    }
+    // Where `localhost` has two addresses, the IPv4 one is what most clients try.
+    let addresses = bare.to_socket_addrs().into_iter().flatten();
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| {
+        format!("bad address {text:?}: expected the form 127.0.0.1:8800, 0.0.0.0:8800 or [::]:8800")
+    })
+}
+
+pub fn listen<'de, D: Deserializer<'de>>(reader: D) -> Result<SocketAddr, D::Error> {
+    let text = match toml::Value::deserialize(reader)? {
+        toml::Value::String(text) => text,
+        other => other.to_string(),
+    };
+    listen_address(&text).map_err(Error::custom)
+}
+
+pub fn protocol<'de, D: Deserializer<'de>>(reader: D) -> Result<Option<Protocol>, D::Error> {
+    let name = String::deserialize(reader)?;
+    if name.trim().eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    let protocol = name.parse().map(Some);
+    protocol.map_err(|error| Error::custom(format!("{error}, or auto")))
+}
+
+/// Each entry is checked as it is read, so that an error can name its line.
+#[derive(Deserialize)]
+#[serde(try_from = "InstanceForm")]
+struct ListedInstance(InstanceSpec);
+
+impl TryFrom<InstanceForm> for ListedInstance {
+    type Error = String;
+
+    fn try_from(form: InstanceForm) -> Result<Self, String> {
+        // An id made from its position would change whenever an earlier entry is removed.
+        let id = form.id.clone();
+        let id = id.ok_or("expected an id, such as id = \"prefill-0\"")?;
+        let spec = form.into_spec(id).map_err(|error| error.to_string())?;
+        Ok(Self(spec))
+    }
+}
+
+pub fn instances<'de, D: Deserializer<'de>>(reader: D) -> Result<Vec<InstanceSpec>, D::Error> {
+    let listed = Vec::<ListedInstance>::deserialize(reader)?;
+    Ok(listed.into_iter().map(|listed| listed.0).collect())
+}

@@ -1,0 +1,255 @@
+//! A running router: its parts wired together, its listeners and its background tasks.
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, MissedTickBehavior, interval, sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use super::{Config, config::ShutdownConfig, credentials::Credentials};
+use crate::{
+    discovery::{self, Registrations, Sources},
+    dispatch::{Client, ClientOptions},
+    fleet::Source,
+    schedule::Scheduler,
+    server::{
+        ConnectionConfig, Listener, Seats, ServerTls,
+        admin::{self, AdminState, GuardedAdmin},
+    },
+    telemetry::Telemetry,
+};
+
+/// The admin listener has its own count, so that probes are answered when the other is full.
+const ADMIN_CONNECTIONS: u32 = 1024;
+/// For the last error events and the last traces to leave.
+const FAREWELL: Duration = Duration::from_secs(2);
+const MAX_COLLECTOR_REPLY: usize = 64 << 10;
+
+/// Dropping it stops everything at once.
+pub struct Router {
+    pub inference: SocketAddr,
+    pub admin: SocketAddr,
+    pub scheduler: Scheduler,
+    pub telemetry: Telemetry,
+    pub(super) sources: Sources,
+    pub(super) credentials: Credentials,
+    pub(super) draining: CancellationToken,
+    clients: Seats,
+    shutdown: ShutdownConfig,
+    tasks: JoinSet<()>,
+}
+
+impl Router {
+    pub async fn start(config: Config) -> anyhow::Result<Self> {
+        let credentials = Credentials::read(&config)?;
+        let (inference, admin) = bind_listeners(&config, credentials.listener_tls.as_ref())?;
+        let clock = Arc::new(|| Instant::now().into_std());
+        let seed = fastrand::u64(..);
+        let scheduler = Scheduler::new(config.registry(), config.scheduler_config(), clock, seed);
+        let mut router = Self {
+            inference: inference.address()?,
+            admin: admin.address()?,
+            telemetry: Telemetry::new(config.telemetry.clone(), scheduler.clone())?,
+            scheduler,
+            sources: Sources::default(),
+            credentials,
+            draining: CancellationToken::new(),
+            clients: inference.seats(),
+            shutdown: config.shutdown.clone(),
+            tasks: JoinSet::new(),
+        };
+        let listed = config.instances.clone();
+        (router.sources).reconcile(&router.scheduler, Source::Config, listed);
+        let registrations =
+            Registrations::open(router.scheduler.clone(), config.state_file.clone())?;
+
+        router.export_traces();
+        router.spawn_background(&config, &registrations);
+        router
+            .tasks
+            .spawn(inference.serve(router.inference_routes(&config)));
+        router
+            .tasks
+            .spawn(admin.serve(router.admin_routes(registrations)));
+        router.announce(&config);
+        Ok(router)
+    }
+
+    /// Fails readiness, keeps accepting for a while, lets admitted work finish, and stops the
+    /// background tasks last, because that work still needs a known and probed fleet.
+    pub async fn shutdown(mut self) {
+        self.draining.cancel();
+        sleep(self.shutdown.delay).await;
+        self.clients.close();
+        info!("no longer accepting requests");
+        if timeout(self.shutdown.deadline, self.clients.emptied())
+            .await
+            .is_err()
+        {
+            let connections = self.clients.taken();
+            warn!(connections, "the shutdown deadline has passed");
+            self.telemetry.stop_all();
+            let _ = timeout(FAREWELL, self.clients.emptied()).await;
+        }
+        self.tasks.shutdown().await;
+        let _ = timeout(FAREWELL, self.telemetry.flush()).await;
+    }
+
+    /// Completes if a listener or a background task panics, which a restart mends best.
+    pub async fn broken(&mut self) -> anyhow::Error {
+        while let Some(ended) = self.tasks.join_next().await {
+            if let Err(error) = ended {
+                return anyhow!(error).context("a background task failed");
+            }
+        }
+        anyhow!("every listener has stopped")
+    }
+
+    fn inference_routes(&self, _config: &Config) -> GuardedAdmin {
+        GuardedAdmin {
+            routes: axum::Router::new(),
+            access: self.credentials.access.clone(),
+            on_loopback: true,
+        }
+    }
+
+    fn admin_routes(&self, registrations: Registrations) -> GuardedAdmin {
+        GuardedAdmin {
+            routes: admin::routes(AdminState {
+                scheduler: self.scheduler.clone(),
+                telemetry: self.telemetry.clone(),
+                registrations,
+                sources: self.sources.clone(),
+                draining: self.draining.clone(),
+            }),
+            access: self.credentials.access.clone(),
+            on_loopback: is_loopback(self.admin),
+        }
+    }
+
+    fn spawn_background(&mut self, config: &Config, registrations: &Registrations) {
+        let (scheduler, sources) = (|| self.scheduler.clone(), || self.sources.clone());
+        let tasks = &mut self.tasks;
+        tasks.spawn(tick(scheduler()));
+        tasks.spawn(discovery::probe_fleet(
+            scheduler(),
+            self.credentials.engines.clone(),
+        ));
+        tasks.spawn(registrations.clone().keep_pauses());
+        if !config.dns.is_empty() {
+            tasks.spawn(discovery::watch_dns(
+                config.dns.clone(),
+                scheduler(),
+                sources(),
+            ));
+        }
+        if let Some(slurm) = config.slurm.clone() {
+            tasks.spawn(discovery::watch_slurm(slurm, scheduler(), sources()));
+        }
+        #[cfg(feature = "kubernetes")]
+        if let Some(kubernetes) = config.kubernetes.clone() {
+            tasks.spawn(discovery::watch_kubernetes(
+                kubernetes,
+                scheduler(),
+                sources(),
+            ));
+        }
+        #[cfg(feature = "redis")]
+        if let Some(url) = config.share_state.clone() {
+            tasks.spawn(discovery::share_state(
+                url,
+                scheduler(),
+                registrations.clone(),
+                sources(),
+            ));
+        }
+    }
+
+    fn export_traces(&self) {
+        // A client of its own, so that the engines' key never reaches the collector.
+        let client = Client::new(ClientOptions::default());
+        self.telemetry.export_traces(move |collector, request| {
+            let client = client.clone();
+            async move {
+                let reply = client.fetch(&collector, request, MAX_COLLECTOR_REPLY).await;
+                reply
+                    .map(|reply| reply.status())
+                    .map_err(|error| error.to_string())
+            }
+        });
+    }
+
+    fn announce(&self, config: &Config) {
+        let tls = self.credentials.listener_tls.is_some();
+        let url = |tls, address| format!("{}://{address}", if tls { "https" } else { "http" });
+        info!(
+            inference = %url(tls, self.inference),
+            admin = %url(tls && config.tls.admin, self.admin),
+            policy = %self.scheduler.settings().policy,
+            version = %env!("CARGO_PKG_VERSION"),
+            "listening"
+        );
+        let access = self.credentials.access.load();
+        if !is_loopback(self.inference) && access.api_keys.is_empty() {
+            warn!("anyone who can reach the inference listener can use it: no API key is set");
+        }
+        if !is_loopback(self.admin) && access.admin_tokens.is_empty() {
+            match access.allow_open_admin {
+                true => warn!("anyone who can reach the admin listener can change the fleet"),
+                false => warn!("admin changes are refused until an admin token is set"),
+            }
+        }
+    }
+}
+
+fn is_loopback(address: SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}
+
+fn bind_listeners(
+    config: &Config,
+    tls: Option<&ServerTls>,
+) -> anyhow::Result<(Listener, Listener)> {
+    let inference = Listener::bind(config.listen, config.connections.clone(), tls.cloned());
+    let inference = explained(inference, config.listen, "--listen")?;
+    let connections = ConnectionConfig {
+        max: ADMIN_CONNECTIONS,
+        ..config.connections.clone()
+    };
+    let tls = tls.filter(|_| config.tls.admin).cloned();
+    let admin = Listener::bind(config.admin_listen, connections, tls);
+    Ok((
+        inference,
+        explained(admin, config.admin_listen, "--admin-listen")?,
+    ))
+}
+
+fn explained(
+    bound: io::Result<Listener>,
+    address: SocketAddr,
+    flag: &str,
+) -> anyhow::Result<Listener> {
+    let bound = bound.map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => {
+            anyhow!("the port is already in use; stop what holds it, or choose another with {flag}")
+        }
+        io::ErrorKind::AddrNotAvailable => {
+            anyhow!("this machine has no such address; choose another with {flag}")
+        }
+        _ => error.into(),
+    });
+    bound.with_context(|| format!("cannot listen on {address}"))
+}
+
+async fn tick(scheduler: Scheduler) {
+    let mut ticks = interval(Scheduler::TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        scheduler.tick();
+    }
+}

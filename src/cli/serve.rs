@@ -1,0 +1,80 @@
+//! `baton serve`: runs the router until a signal stops it.
+
+use std::{io, process::ExitCode};
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::{info, warn};
+
+use super::{ConfigArgs, Router, logging, reload::Reloader};
+
+const EXAMPLES: &str = "\
+Flags beat BATON_* variables, which beat the file. In a variable, separate a list by spaces.
+
+Examples:
+  baton serve --prefill http://p0:8000 --decode http://d0:8000
+  baton serve --hybrid gpu0:8000 gpu1:8000 --listen 0.0.0.0:8800 --api-key-file keys.txt
+  baton serve --config baton.toml --set queue.max_wait=10s";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigArgs,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let loaded = args.config.load_over(args.config.read_file()?)?;
+    logging::init(&loaded.config.log);
+    // Before the ports open, so that no signal meets its default action of killing the process.
+    let stop = StopSignals::listen()?;
+    let hangup = signal(SignalKind::hangup())?;
+    let (router, reloader) = Reloader::start(args.config, loaded).await?;
+    let reloading = tokio::spawn(reloader.watch(hangup));
+    let outcome = stop.end(router).await;
+    reloading.abort();
+    outcome
+}
+
+/// Serves until SIGTERM or SIGINT, and then shuts down gracefully.
+pub async fn until_stopped(router: Router) -> anyhow::Result<ExitCode> {
+    StopSignals::listen()?.end(router).await
+}
+
+struct StopSignals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl StopSignals {
+    fn listen() -> io::Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+        })
+    }
+
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
+
+    async fn end(mut self, mut router: Router) -> anyhow::Result<ExitCode> {
+        tokio::select! {
+            () = self.next() => {}
+            error = router.broken() => return Err(error),
+        }
+        info!("shutting down once admitted requests finish; a second signal exits at once");
+        tokio::select! {
+            () = router.shutdown() => {
+                info!("stopped");
+                Ok(ExitCode::SUCCESS)
+            }
+            () = self.next() => {
+                warn!("exiting at once");
+                Ok(ExitCode::FAILURE)
+            }
+        }
+    }
+}
