@@ -1,5 +1,6 @@
 //! The routes of the admin listener. Each file adds its own.
 
+mod dashboard;
 mod error;
 mod guard;
 mod instances;
@@ -42,6 +43,7 @@ pub fn routes(state: AdminState) -> Router {
         .merge(probes::routes())
         .merge(instances::routes())
         .merge(motor::routes())
+        .merge(dashboard::routes())
         .fallback(no_such_route)
         .method_not_allowed_fallback(no_such_method)
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))

@@ -1,0 +1,147 @@
+// The fleet as one column for each role, with live load.
+
+import { instanceButtons } from "./actions.js";
+import { byId, element, keyedList, nameButton, setOptionalText, setText } from "./dom.js";
+import { amount, capitalised, counted, duration, percent } from "./format.js";
+import { openInstance } from "./instance-panel.js";
+import { problemsOf, ROLES, showState, STATES } from "./states.js";
+
+/** @import { Fleet, Instance, InstanceFigures, Role, Stats } from "./shapes.js" */
+/** @typedef {{ instance: Instance, figures: InstanceFigures | undefined, share: number }} Entry */
+
+/** With more instances than this in a column, all columns show tiles instead of rows. */
+const MOST_ROWS = 8;
+/** How much of a role's peak load is remembered from one refresh to the next. */
+const PEAK_DECAY = 0.98;
+
+const search = byId("fleet-search", HTMLInputElement);
+const stateFilter = byId("fleet-state", HTMLSelectElement);
+const columnsNode = byId("columns", HTMLElement);
+const byName = new Intl.Collator("en", { numeric: true });
+const columns = ROLES.map(createColumn);
+columnsNode.append(...columns.map(({ node }) => node));
+
+const showUnscheduled = keyedList(
+  byId("unscheduled-list", HTMLElement),
+  (/** @type {Fleet["unscheduled"][number]} */ { source, id }) => `${source} ${id}`,
+  ({ id }) => {
+    const detail = element("span", "note");
+    return {
+      node: element("li", "", id, " ", detail),
+      update: ({ source, role, phase, reason }) => setText(detail, [source, role, phase, reason].filter(Boolean).join(" · ")),
+    };
+  },
+);
+
+/** @param {Entry} entry */
+function measured({ instance: { role, state }, figures }) {
+  if (state === "unhealthy") return "";
+  if (role === "prefill") return figures?.mean_prefill_ms == null ? "" : `${duration(figures.mean_prefill_ms)} prefill`;
+  return role === "encode" || figures?.kv_cache_occupancy == null ? "" : `${percent(figures.kv_cache_occupancy)} KV`;
+}
+
+/** @param {Entry} first */
+function createRow({ instance: { id } }) {
+  const name = nameButton(id, openInstance);
+  const badge = element("span", "badge");
+  const buttons = instanceButtons("small");
+  const fill = element("span");
+  const [load, measure] = [element("span", "load clipped"), element("span", "measure")];
+  const problem = element("p", "problem clipped");
+  const node = element(
+    "li",
+    "instance",
+    element("div", "title", name, badge, ...buttons.map((one) => one.node)),
+    element("div", "meter", fill),
+    element("p", "note", load, measure),
+    problem,
+  );
+
+  /** @param {Entry} entry */
+  const update = (entry) => {
+    const { instance } = entry;
+    node.dataset.state = instance.state;
+    showState(badge, instance.state);
+    buttons.forEach((one) => one.update(instance));
+    fill.style.width = `${100 * entry.share}%`;
+    setText(load, `${counted(instance.load.requests, "request")} · ${amount(instance.load.tokens)} tokens`);
+    setText(measure, measured(entry));
+    setOptionalText(problem, problemsOf(instance));
+    name.title = `${id}: ${instance.state}, ${load.textContent}`;
+  };
+  return { node, update };
+}
+
+/** @param {Role} role */
+function createColumn(role) {
+  const summary = element("p", "note clipped");
+  const list = element("ul");
+  const empty = element("p", "empty");
+  const title = element("h3", "dotted", capitalised(role));
+  const node = element("div", "card column", element("header", "", title, summary), list, empty);
+  node.dataset.tone = role;
+  list.ariaLabel = `${capitalised(role)} instances`;
+  const showRows = keyedList(list, (/** @type {Entry} */ { instance }) => instance.id, createRow);
+  let peak = 1;
+
+  /**
+   * @param {Instance[]} all Every instance of this role.
+   * @param {Instance[]} shown
+   * @param {Stats} stats
+   */
+  const update = (all, shown, stats) => {
+    peak = Math.max(1, peak * PEAK_DECAY, ...all.map(({ load }) => load.tokens));
+    const active = all.filter(({ state }) => state === "active").length;
+    const suggested = { encode: null, prefill: stats.suggested_prefill, decode: stats.suggested_decode, hybrid: null }[role];
+    const advice = suggested && stats.requests ? ` · ${suggested} suggested` : "";
+    setText(summary, all.length > 0 ? `${active} of ${all.length} active${advice}` : "");
+    showRows(shown.map((instance) => ({ instance, figures: stats.instances[instance.id], share: instance.load.tokens / peak })));
+    setText(empty, all.length > 0 ? "None matches the filter" : `No ${role} instance`);
+    empty.hidden = shown.length > 0;
+    node.style.setProperty("--weight", String(Math.ceil(Math.sqrt(shown.length + 1))));
+  };
+  return { role, node, update };
+}
+
+/** @param {Instance} instance */
+function matches({ id, state, models, group }) {
+  const wanted = search.value.trim().toLowerCase();
+  const named = [id, group ?? "", ...models].some((name) => name.toLowerCase().includes(wanted));
+  return named && (!stateFilter.value || stateFilter.value === state);
+}
+
+/**
+ * @param {Fleet} fleet
+ * @param {Stats} stats
+ */
+export function showFleet({ instances, unscheduled }, stats) {
+  const shown = instances.filter(matches).sort((a, b) => byName.compare(a.id, b.id));
+  /** @type {(list: Instance[], role: Role) => Instance[]} */
+  const inRole = (list, role) => list.filter((instance) => instance.role === role);
+  const tiled = ROLES.some((role) => inRole(shown, role).length > MOST_ROWS);
+  // Tiles scroll, so those in trouble go where they are seen.
+  if (tiled) shown.sort((a, b) => STATES.indexOf(a.state) - STATES.indexOf(b.state));
+  columnsNode.classList.toggle("tiled", tiled);
+
+  // A missing half of a pair is worth an empty column. Other roles are optional.
+  const disaggregated = instances.some(({ role }) => role !== "hybrid");
+  for (const { role, node, update } of columns) {
+    const all = inRole(instances, role);
+    node.hidden = all.length === 0 && !(disaggregated && (role === "prefill" || role === "decode"));
+    update(all, inRole(shown, role), stats);
+  }
+
+  const tallies = STATES.map((state) => ({ state, number: instances.filter((one) => one.state === state).length }));
+  const summary = tallies.filter(({ number }) => number > 0).map(({ state, number }) => `${number} ${state}`);
+  if (summary.length > 0) summary.unshift("bars show load against each role's recent peak");
+  setText(byId("fleet-summary", HTMLElement), summary.reverse().join(" · "));
+  byId("fleet-empty", HTMLElement).hidden = instances.length > 0;
+  columnsNode.hidden = instances.length === 0;
+  byId("unscheduled", HTMLElement).hidden = unscheduled.length === 0;
+  showUnscheduled(unscheduled);
+}
+
+/** @param {() => void} onChange */
+export function onFleetFilter(onChange) {
+  for (const filter of [search, stateFilter]) filter.addEventListener("input", onChange);
+}
