@@ -1,4 +1,5 @@
 //! Simulated engines and trace replay.
 
+pub mod demo;
 pub mod engine;
 pub mod replay;
