@@ -3,6 +3,7 @@
 mod completions;
 pub mod config;
 mod credentials;
+mod demo;
 pub mod logging;
 mod reload;
 mod router;
@@ -33,6 +34,8 @@ pub struct Cli {
 enum Command {
     /// Run the router
     Serve(serve::Args),
+    /// Run the router with a simulated fleet, and print a request to try
+    Demo(demo::Args),
     /// Run one simulated engine, to try a deployment without a GPU
     Sim(sim::Args),
     /// Print a completion script for a shell
@@ -43,6 +46,7 @@ impl Command {
     async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Serve(args) => serve::run(args).await,
+            Self::Demo(args) => demo::run(args).await,
             Self::Sim(args) => sim::run(args).await,
             Self::Completions(args) => completions::run(args),
         }
