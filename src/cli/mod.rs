@@ -9,6 +9,7 @@ mod reload;
 mod router;
 pub mod serve;
 mod sim;
+mod status;
 
 use std::{io, process::ExitCode, thread};
 
@@ -36,6 +37,8 @@ enum Command {
     Serve(serve::Args),
     /// Run the router with a simulated fleet, and print a request to try
     Demo(demo::Args),
+    /// Show a running router's fleet, figures and findings
+    Status(status::Args),
     /// Run one simulated engine, to try a deployment without a GPU
     Sim(sim::Args),
     /// Print a completion script for a shell
@@ -47,6 +50,7 @@ impl Command {
         match self {
             Self::Serve(args) => serve::run(args).await,
             Self::Demo(args) => demo::run(args).await,
+            Self::Status(args) => status::run(args).await,
             Self::Sim(args) => sim::run(args).await,
             Self::Completions(args) => completions::run(args),
         }

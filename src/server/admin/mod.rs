@@ -6,7 +6,11 @@ mod guard;
 mod instances;
 mod json_body;
 mod motor;
+mod observe;
+mod openapi;
 mod probes;
+mod query;
+mod settings;
 
 use axum::{
     Router,
@@ -41,6 +45,9 @@ pub struct AdminState {
 pub fn routes(state: AdminState) -> Router {
     Router::new()
         .merge(probes::routes())
+        .merge(observe::routes())
+        .merge(settings::routes())
+        .merge(openapi::routes())
         .merge(instances::routes())
         .merge(motor::routes())
         .merge(dashboard::routes())

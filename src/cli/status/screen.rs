@@ -1,0 +1,216 @@
+//! A router's status as text for a terminal.
+//!
+//! It is read as loose JSON, so that any version of `baton` can show any router.
+
+use comfy_table::{CellAlignment, Table, presets};
+use serde_json::Value;
+
+const ROLES: [&str; 4] = ["encode", "prefill", "decode", "hybrid"];
+
+pub fn draw(status: &Value) -> String {
+    let stats = &status["stats"];
+    let heading = format!(
+        "Baton {}  readiness {}  policy {}  up {}",
+        text(&stats["version"]),
+        text(&status["readiness"]["state"]),
+        text(&status["settings"]["policy"]),
+        humantime::format_duration(std::time::Duration::from_secs(
+            stats["uptime_seconds"].as_f64().unwrap_or(0.0) as u64
+        )),
+    );
+    let instances = match items(&status["instances"]) {
+        [] => "No instances are registered.".to_owned(),
+        all => instances(all, stats),
+    };
+    let sections = [heading, notes(status), models(status), instances];
+    Vec::from_iter(sections.into_iter().filter(|section| !section.is_empty())).join("\n\n")
+}
+
+/// Findings, and whatever else is wrong.
+fn notes(status: &Value) -> String {
+    let mut lines = Vec::new();
+    let mut note = |subject: &Value, problem: &Value| {
+        if problem.is_string() {
+            lines.push(format!("! {}: {}", text(subject), text(problem)));
+        }
+    };
+    note(&"readiness".into(), &status["readiness"]["reason"]);
+    for instance in items(&status["instances"]) {
+        let mut problems = items(&instance["endpoints"])
+            .iter()
+            .map(|endpoint| &endpoint["problem"]);
+        let problem = problems.find(|problem| problem.is_string());
+        for problem in problem.into_iter().chain(items(&instance["warnings"])) {
+            note(&instance["id"], problem);
+        }
+    }
+    for job in items(&status["unscheduled"]) {
+        note(
+            &job["id"],
+            if job["reason"].is_string() {
+                &job["reason"]
+            } else {
+                &job["phase"]
+            },
+        );
+    }
+    for source in items(&status["sources"]) {
+        note(&source["name"], &source["error"]);
+    }
+    let findings = items(&status["stats"]["findings"]).iter().map(|finding| {
+        let [severity, message, advice] =
+            ["severity", "message", "advice"].map(|key| text(&finding[key]));
+        let model = finding["model"]
+            .as_str()
+            .map(|model| format!(" ({})", inert(model)));
+        format!(
+            "! {severity}{}: {message}. {advice}",
+            model.unwrap_or_default()
+        )
+    });
+    Vec::from_iter(findings.chain(lines)).join("\n")
+}
+
+fn models(status: &Value) -> String {
+    let Some(models) = status["stats"]["models"]
+        .as_object()
+        .filter(|models| !models.is_empty())
+    else {
+        return String::new();
+    };
+    let rows = models.iter().map(|(name, figures)| {
+        let pair = |one: &str, other: &str| {
+            format!("{}/{}", number(&figures[one]), number(&figures[other]))
+        };
+        [
+            inert(name),
+            text(&status["readiness"]["models"][name]["state"]),
+            number(&figures["active_requests"]),
+            number(&figures["queue_depth"]),
+            number(&figures["request_arrival_rate"]),
+            number(&figures["throughput_tps"]),
+            pair("p50_ttft_ms", "p99_ttft_ms"),
+            pair("p50_itl_ms", "p99_itl_ms"),
+            percent(&figures["slo_compliance_rate"]),
+            pair("suggested_prefill", "suggested_decode"),
+        ]
+    });
+    let header = [
+        "MODEL",
+        "READINESS",
+        "ACTIVE",
+        "QUEUED",
+        "REQ/S",
+        "TOK/S",
+        "TTFT ms\np50/p99",
+        "ITL ms\np50/p99",
+        "WITHIN\nTARGETS",
+        "SUGGESTED\nP/D",
+    ];
+    table(header, 2, rows)
+}
+
+fn instances(instances: &[Value], stats: &Value) -> String {
+    let mut instances = Vec::from_iter(instances);
+    instances.sort_by_key(|instance| ROLES.iter().position(|&role| instance["role"] == role));
+    let rows = instances.into_iter().map(|instance| {
+        let figures = &stats["instances"][instance["id"].as_str().unwrap_or_default()];
+        let endpoints = match items(&instance["endpoints"]) {
+            [] => text(&Value::Null),
+            [only] => text(&only["url"]),
+            [first, rest @ ..] => format!("{} +{}", text(&first["url"]), rest.len()),
+        };
+        [
+            text(&instance["id"]),
+            text(&instance["role"]),
+            text(&instance["state"]),
+            endpoints,
+            number(&instance["load"]["requests"]),
+            number(&instance["load"]["tokens"]),
+            percent(&figures["kv_cache_occupancy"]),
+            number(&figures["mean_prefill_ms"]),
+            number(&figures["mean_itl_ms"]),
+            number(&figures["failed_legs"]),
+        ]
+    });
+    let header = [
+        "INSTANCE",
+        "ROLE",
+        "STATE",
+        "ENDPOINTS",
+        "REQUESTS",
+        "TOKENS",
+        "KV",
+        "PREFILL ms",
+        "ITL ms",
+        "FAILED",
+    ];
+    table(header, 4, rows)
+}
+
+/// The columns from `first_figure` on are aligned to the right.
+fn table<const N: usize>(
+    header: [&str; N],
+    first_figure: usize,
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
+    let mut table = Table::new();
+    table
+        .load_preset(presets::NOTHING)
+        .set_header(header)
+        .add_rows(rows);
+    for (at, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        if at >= first_figure {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt()
+}
+
+fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn text(value: &Value) -> String {
+    inert(value.as_str().unwrap_or("-"))
+}
+
+fn number(value: &Value) -> String {
+    match value.as_f64() {
+        Some(small @ ..10.0) if value.is_f64() => format!("{small:.1}"),
+        Some(number) => format!("{number:.0}"),
+        None => "-".to_owned(),
+    }
+}
+
+fn percent(share: &Value) -> String {
+    share
+        .as_f64()
+        .map_or("-".to_owned(), |share| format!("{:.0}%", share * 100.0))
+}
+
+/// Control characters, and those that reverse the direction of what follows.
+fn drives_terminal(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn escaped(text: &str, needs_escape: impl Fn(char) -> bool) -> String {
+    let escape = |character: char| match needs_escape(character) {
+        true => format!("\\u{:04x}", u32::from(character)),
+        false => character.to_string(),
+    };
+    text.chars().map(escape).collect()
+}
+
+/// Text from an engine or a user, in a form that a terminal can only print.
+pub fn inert(text: &str) -> String {
+    escaped(text, drives_terminal)
+}
+
+/// The same JSON, with escapes also for the characters that JSON itself lets through.
+pub fn inert_json(json: &str) -> String {
+    escaped(json, |character| {
+        character != '\n' && drives_terminal(character)
+    })
+}
