@@ -2,7 +2,7 @@
 
 mod clusters;
 mod dashboard;
-mod harness;
+pub mod harness;
 mod observing;
 mod operating;
 mod real;

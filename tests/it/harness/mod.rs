@@ -1,1 +1,15 @@
-//! A router and its simulated engines, on loopback.
+//! What every integration test shares: a fleet, a client, a scripted engine and the real binary.
+
+mod answer;
+mod binary;
+mod client;
+mod fleet;
+mod scripted;
+mod wait;
+
+pub use answer::Answer;
+pub use binary::{Process, baton};
+pub use client::{Call, Http, Pending, Reply};
+pub use fleet::{CHAT, FleetBuilder, TestFleet, chat_body};
+pub use scripted::{Exchange, ScriptedEngine};
+pub use wait::{eventually, within};

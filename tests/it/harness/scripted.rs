@@ -1,0 +1,155 @@
+//! An engine whose every byte a test writes. It answers probes by itself, as a vLLM would.
+
+use std::net::SocketAddr;
+
+use baton::sim::engine::{MODEL, SeenRequest};
+use http::{HeaderMap, HeaderName};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpStream},
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+};
+
+use super::within;
+
+type Socket = BufReader<TcpStream>;
+
+pub struct ScriptedEngine {
+    address: SocketAddr,
+    exchanges: mpsc::UnboundedReceiver<Exchange>,
+    _server: JoinSet<()>,
+}
+
+impl ScriptedEngine {
+    pub async fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let (sender, exchanges) = mpsc::unbounded_channel();
+        let mut server = JoinSet::new();
+        server.spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((socket, _)) = listener.accept().await {
+                socket.set_nodelay(true).unwrap();
+                connections.spawn(converse(BufReader::new(socket), sender.clone()));
+            }
+        });
+        Self {
+            address,
+            exchanges,
+            _server: server,
+        }
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    /// The next POST.
+    pub async fn next(&mut self) -> Exchange {
+        within(self.exchanges.recv()).await.unwrap()
+    }
+}
+
+async fn converse(mut socket: Socket, exchanges: mpsc::UnboundedSender<Exchange>) -> Option<()> {
+    let mut reused = false;
+    loop {
+        let (method, request) = read_request(&mut socket).await?;
+        if method != "POST" {
+            let models = json!({"data": [{"id": MODEL, "object": "model", "owned_by": "vllm"}]});
+            let reply = match request.path.as_str() {
+                "/health" => whole(200, "", "close"),
+                "/v1/models" => whole(200, &models.to_string(), "close"),
+                _ => whole(404, "", "close"),
+            };
+            return socket.write_all(reply.as_bytes()).await.ok();
+        }
+        let (keep, kept) = oneshot::channel();
+        let exchange = Exchange {
+            request,
+            reused,
+            socket,
+            keep,
+        };
+        exchanges.send(exchange).ok()?;
+        socket = kept.await.ok()?;
+        reused = true;
+    }
+}
+
+async fn read_request(socket: &mut Socket) -> Option<(String, SeenRequest)> {
+    let mut lines = (&mut *socket).lines();
+    let first = lines.next_line().await.ok()??;
+    let (method, rest) = first.split_once(' ')?;
+    let mut headers = HeaderMap::new();
+    while let Some((name, value)) = lines.next_line().await.ok()??.split_once(':') {
+        headers.append(name.parse::<HeaderName>().ok()?, value.trim().parse().ok()?);
+    }
+    let length = headers.get("content-length");
+    let mut body = vec![0; length.map_or(Some(0), |length| length.to_str().ok()?.parse().ok())?];
+    socket.read_exact(&mut body).await.ok()?;
+    let request = SeenRequest {
+        path: rest.split(' ').next()?.to_owned(),
+        headers,
+        body: body.into(),
+    };
+    Some((method.to_owned(), request))
+}
+
+fn whole(status: u16, body: &str, connection: &str) -> String {
+    let length = body.len();
+    format!(
+        "HTTP/1.1 {status} Scripted\r\ncontent-type: application/json\r\n\
+         connection: {connection}\r\ncontent-length: {length}\r\n\r\n{body}"
+    )
+}
+
+/// A request that awaits its reply. Dropping it closes the connection.
+pub struct Exchange {
+    pub request: SeenRequest,
+    /// Whether the connection has carried a request before.
+    pub reused: bool,
+    socket: Socket,
+    keep: oneshot::Sender<Socket>,
+}
+
+impl Exchange {
+    pub async fn write(&mut self, bytes: impl AsRef<[u8]>) {
+        self.socket.write_all(bytes.as_ref()).await.unwrap();
+    }
+
+    /// Answers, and keeps the connection for the next request.
+    pub async fn reply(mut self, status: u16, body: &Value) {
+        self.write(whole(status, &body.to_string(), "keep-alive"))
+            .await;
+        self.keep.send(self.socket).ok();
+    }
+
+    pub async fn begin_stream(&mut self) {
+        let head = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\
+                    transfer-encoding: chunked\r\nconnection: close\r\n\r\n";
+        self.write(head).await;
+    }
+
+    /// Sends one HTTP chunk. An empty one ends the body.
+    pub async fn chunk(&mut self, bytes: impl AsRef<[u8]>) {
+        let bytes = bytes.as_ref();
+        let size = format!("{:x}\r\n", bytes.len());
+        self.write([size.as_bytes(), bytes, b"\r\n"].concat()).await;
+    }
+
+    /// Sends a whole stream, one HTTP chunk for each piece.
+    pub async fn stream(mut self, pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) {
+        self.begin_stream().await;
+        for piece in pieces {
+            self.chunk(piece).await;
+        }
+        self.socket.write_all(b"0\r\n\r\n").await.ok();
+    }
+
+    /// Waits until the router hangs up.
+    pub async fn closed(&mut self) {
+        within(self.socket.read_to_end(&mut Vec::new())).await.ok();
+    }
+}
