@@ -1,1 +1,13 @@
-//! Kubernetes, Slurm and replicas.
+//! Baton under a real Kubernetes API server, a real Slurm and a real Redis.
+
+#[cfg(feature = "kubernetes")]
+mod chart;
+#[cfg(feature = "kubernetes")]
+mod pods;
+#[cfg(feature = "kubernetes")]
+mod release;
+#[cfg(feature = "redis")]
+mod replicas;
+mod router;
+mod slurm;
+mod tool;
