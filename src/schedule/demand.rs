@@ -2,11 +2,16 @@
 
 use std::{sync::Arc, time::Instant};
 
-use super::{Lease, Prompt, Ticket};
+use super::{Lease, Prompt, Ticket, station::Need};
 use crate::{
     fleet::{EndpointKey, InstanceId, Readiness, Role, Target},
     protocol::{PromptPart, Protocol},
 };
+
+/// The length assumed for an answer that has no limit.
+const USUAL_OUTPUT: u32 = 256;
+/// Clients often set limits far above what they get.
+const LONGEST_LIKELY_OUTPUT: u32 = 4096;
 
 /// A model that can be served now.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,6 +58,32 @@ impl Demand {
             only: None,
             streaming: true,
         }
+    }
+
+    pub(super) fn expected_output(&self) -> u64 {
+        match self.shape {
+            Shape::OneLeg => 0,
+            _ => self
+                .max_output
+                .unwrap_or(USUAL_OUTPUT)
+                .clamp(1, LONGEST_LIKELY_OUTPUT)
+                .into(),
+        }
+    }
+
+    pub(super) fn decode_need(&self) -> Need {
+        Need {
+            work: None,
+            kv: u64::from(self.prompt.tokens()) + self.expected_output(),
+        }
+    }
+
+    /// Whether `target` may take a leg, with a `partner` of that role or alone.
+    pub(super) fn allows(&self, target: &Target, partner: Option<Role>) -> bool {
+        let honours = |(role, id)| Some(role) == partner || id == &target.instance;
+        (partner.is_some() || self.shape == Shape::OneLeg || target.serves_alone())
+            && (self.pins.is_empty() || self.pins.iter().all(honours))
+            && self.only.is_none_or(|only| only(target))
     }
 }
 

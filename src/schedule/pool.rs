@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, collections::BTreeMap, sync::Arc};
 
-use super::{ModelOffer, Refusal, Split};
+use super::{ModelOffer, Refusal, Split, pace::Rate, prompt::TokenRates};
 use crate::{
     fleet::{EndpointKey, FleetReadiness, Readiness, Registry, Role, State, Target},
     protocol::Protocol,
@@ -41,12 +41,12 @@ impl Lane {
 #[derive(Debug)]
 pub(super) struct Group {
     pub protocol: Protocol,
-    pub name: Option<Arc<str>>,
+    name: Option<Arc<str>>,
     pub decodes: Lane,
 }
 
 impl Group {
-    pub fn pairs_with(&self, target: &Target) -> bool {
+    fn pairs_with(&self, target: &Target) -> bool {
         target.pairing() == Some((self.protocol, self.name.as_ref()))
     }
 }
@@ -54,6 +54,9 @@ impl Group {
 #[derive(Debug)]
 pub(super) struct Pool {
     pub offer: ModelOffer,
+    pub rates: Cell<TokenRates>,
+    /// The typical prefill speed of its endpoints.
+    pub pace: Cell<Rate>,
     state: Readiness,
     runnable: bool,
     pub groups: Vec<Group>,
@@ -115,6 +118,8 @@ impl Pool {
                 hands_off: !groups.is_empty(),
                 has_encoder: model.roles.encode > 0,
             },
+            rates: Cell::default(),
+            pace: Cell::default(),
             state: model.state,
             runnable: model.runnable,
             groups,
@@ -124,6 +129,14 @@ impl Pool {
             prefills: Lane::of(in_role(Role::Prefill)),
             decodes: Lane::of(in_role(Role::Decode)),
             hybrids: Lane::of(in_role(Role::Hybrid)),
+        }
+    }
+
+    fn carry_on_from(&self, old: &Self) {
+        self.rates.set(old.rates.get());
+        self.pace.set(old.pace.get());
+        for (lane, old) in self.lanes().zip(old.lanes()) {
+            lane.turn.set(old.turn.get());
         }
     }
 
@@ -145,10 +158,18 @@ impl Pool {
 pub(super) struct Pools {
     by_model: BTreeMap<Arc<str>, Pool>,
     any_active: bool,
+    first_turn: usize,
     pub readiness: Arc<FleetReadiness>,
 }
 
 impl Pools {
+    pub fn new(seed: u64) -> Self {
+        Self {
+            first_turn: seed as usize,
+            ..Self::default()
+        }
+    }
+
     pub fn rebuild(&mut self, registry: &Registry, split: Split) {
         let readiness = FleetReadiness::of(registry, split != Split::Always);
         let mut active: BTreeMap<&Arc<str>, Vec<&Target>> = readiness
@@ -168,9 +189,10 @@ impl Pools {
         }
         let pools = active.into_iter().map(|(name, targets)| {
             let pool = Pool::new(name, &targets, &readiness, split);
-            let old_lanes = self.by_model.get(name).into_iter().flat_map(Pool::lanes);
-            for (lane, old) in pool.lanes().zip(old_lanes) {
-                lane.turn.set(old.turn.get());
+            match self.by_model.get(name) {
+                Some(old) => pool.carry_on_from(old),
+                // Replicas that start together should not all begin with the same endpoint.
+                None => pool.lanes().for_each(|lane| lane.turn.set(self.first_turn)),
             }
             (name.clone(), pool)
         });

@@ -162,6 +162,10 @@ impl Settings {
         Ok(next)
     }
 
+    pub(super) fn has_caps(&self) -> bool {
+        self.batch_cap.is_some() || self.kv_budget_fraction.is_some()
+    }
+
     /// Checks the ranges of settings that did not come through [`Self::patched`].
     pub fn validate(&self) -> Result<(), SettingsError> {
         if let Some(cap) = self.batch_cap {

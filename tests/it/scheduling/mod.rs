@@ -1,1 +1,9 @@
-//! Placement, the queue and replay.
+//! The scheduler on a stepped clock, with no sockets, and trace replay.
+
+mod affinity;
+mod interleavings;
+mod leases;
+mod placement;
+mod queue;
+mod replicas;
+mod rig;

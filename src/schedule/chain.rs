@@ -1,0 +1,182 @@
+//! Chained hashes over a prompt's text. They are equal in every process.
+//!
+//! Blocks grow with depth, so short prompts match closely and long ones cost few index entries.
+//! Coarse blocks cannot tell apart chats that differ by a short turn after a long system prompt, so
+//! a chain ends in a *tail*, which covers its last partial block in fine steps. The next turn finds
+//! that tail among its *marks*: every step near its own end.
+
+use std::{borrow::Cow, ops::Range, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+/// About a million tokens. Text beyond is not indexed.
+const MAX_BLOCKS: usize = 1024;
+
+/// Eight blocks of 256 bytes, then four of each larger size, up to 4 KiB.
+fn block_start(block: usize) -> usize {
+    match block {
+        0..8 => block * 256,
+        8..20 => (4 + block % 4) << (7 + block / 4),
+        _ => (block - 16) * 4096,
+    }
+}
+
+fn step_within(block: usize) -> usize {
+    ((block_start(block + 1) - block_start(block)) / 32).max(64)
+}
+
+/// What the index remembers of a prompt.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Chain {
+    /// One for each whole block, then the tail if there is one.
+    pub hashes: Arc<[u64]>,
+    bytes: u32,
+    tokens: u32,
+}
+
+impl Chain {
+    /// The estimated tokens in a run of blocks.
+    pub fn tokens_in(&self, blocks: Range<usize>) -> u32 {
+        let before = |block| self.tokens_before(block_start(block));
+        before(blocks.end).saturating_sub(before(blocks.start))
+    }
+
+    fn tokens_before(&self, offset: usize) -> u32 {
+        let bytes = u64::from(self.bytes.max(1));
+        (bytes.min(offset as u64) * u64::from(self.tokens) / bytes) as u32
+    }
+}
+
+#[derive(Debug)]
+struct Mark {
+    hash: u64,
+    end: usize,
+}
+
+/// What a prompt is looked up by.
+#[derive(Debug)]
+pub(super) struct Fingerprint {
+    pub chain: Chain,
+    whole_blocks: usize,
+    marks: Vec<Mark>,
+}
+
+impl Fingerprint {
+    /// The result depends on the joined text, and not on how it is cut into `pieces`.
+    pub fn new(seed: u64, pieces: &[Cow<[u8]>], tokens: u32) -> Self {
+        let bytes: usize = pieces.iter().map(|piece| piece.len()).sum();
+        let fits = |block: &usize| block_start(block + 1) <= bytes;
+        let whole_blocks = (0..MAX_BLOCKS).take_while(fits).count();
+        // Further back, the new text dwarfs what a tail could save.
+        let reach = 2 * (block_start(whole_blocks + 1) - block_start(whole_blocks));
+        let marks_from = bytes.saturating_sub(reach.max(2048));
+
+        let mut reader = Reader {
+            pieces,
+            offset: 0,
+            joined: Vec::new(),
+        };
+        let mut hashes = Vec::with_capacity(whole_blocks + 1);
+        let mut marks = Vec::with_capacity((bytes - marks_from) / 64 + 32);
+        let mut link = seed;
+        for block in 0..MAX_BLOCKS.min(whole_blocks + 1) {
+            let (start, end) = (block_start(block), block_start(block + 1));
+            let text = reader.take(end.min(bytes) - start);
+            let (mut hash, step) = (link, step_within(block));
+            if end > marks_from {
+                for (count, text) in (1..).zip(text.chunks_exact(step)) {
+                    hash = xxh3_64_with_seed(text, hash);
+                    marks.push(Mark {
+                        hash,
+                        end: start + count * step,
+                    });
+                }
+            }
+            if block < whole_blocks {
+                // Seeding a long input is slow, so the block is hashed first and linked after.
+                link = xxh3_64_with_seed(&xxh3_64(text).to_le_bytes(), link);
+                hashes.push(link);
+            } else if text.len() >= step {
+                hashes.push(hash);
+            }
+        }
+        let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
+        Self {
+            chain: Chain {
+                hashes: hashes.into(),
+                bytes,
+                tokens,
+            },
+            whole_blocks,
+            marks,
+        }
+    }
+
+    pub fn blocks(&self) -> &[u64] {
+        &self.chain.hashes[..self.whole_blocks]
+    }
+
+    /// The tails that an earlier prompt could have left inside `block`, longest first, each with
+    /// the tokens that it would match.
+    pub fn tails_within(&self, block: usize) -> impl Iterator<Item = (u64, u32)> {
+        let after = |offset| self.marks.partition_point(|mark| mark.end <= offset);
+        let marks = &self.marks[after(block_start(block))..after(block_start(block + 1))];
+        marks
+            .iter()
+            .rev()
+            .map(|mark| (mark.hash, self.chain.tokens_before(mark.end)))
+    }
+}
+
+/// Reads pieces as one text, copying only a block that straddles two of them.
+struct Reader<'a> {
+    pieces: &'a [Cow<'a, [u8]>],
+    offset: usize,
+    joined: Vec<u8>,
+}
+
+impl Reader<'_> {
+    fn take(&mut self, length: usize) -> &[u8] {
+        self.joined.clear();
+        while let Some((piece, later)) = self.pieces.split_first() {
+            let rest = &piece[self.offset..];
+            let wanted = length - self.joined.len();
+            if let Some(text) = rest.get(..wanted) {
+                self.offset += wanted;
+                if self.joined.is_empty() {
+                    return text;
+                }
+                self.joined.extend_from_slice(text);
+                break;
+            }
+            self.joined.extend_from_slice(rest);
+            (self.pieces, self.offset) = (later, 0);
+        }
+        &self.joined
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_never_shrink_and_stop_growing_at_four_kibibytes() {
+        let sizes =
+            Vec::from_iter((0..40).map(|block| block_start(block + 1) - block_start(block)));
+        assert!(sizes.is_sorted());
+        assert_eq!((sizes[0], sizes[39]), (256, 4096));
+    }
+
+    #[test]
+    fn hashes_do_not_depend_on_how_the_text_is_cut() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let text = Vec::from_iter((0..30_000).map(|_| random.u8(..)));
+        let whole = Fingerprint::new(0, &[Cow::from(&text)], 1);
+        for size in [1, 100, 256, 5000] {
+            let pieces = Vec::from_iter(text.chunks(size).map(Cow::from));
+            assert_eq!(Fingerprint::new(0, &pieces, 1).chain, whole.chain);
+        }
+    }
+}
