@@ -13,12 +13,13 @@ use tracing::{info, warn};
 use super::{Config, config::ShutdownConfig, credentials::Credentials};
 use crate::{
     discovery::{self, Registrations, Sources},
-    dispatch::{Client, ClientOptions},
+    dispatch::{CallbackBase, Client, ClientOptions, DispatchConfig, Dispatcher},
     fleet::Source,
     schedule::Scheduler,
     server::{
-        ConnectionConfig, Listener, Seats, ServerTls,
+        ConnectionConfig, GuardedInference, Listener, Seats, ServerTls,
         admin::{self, AdminState, GuardedAdmin},
+        inference::Inference,
     },
     telemetry::Telemetry,
 };
@@ -109,11 +110,26 @@ impl Router {
         anyhow!("every listener has stopped")
     }
 
-    fn inference_routes(&self, _config: &Config) -> GuardedAdmin {
-        GuardedAdmin {
-            routes: axum::Router::new(),
+    fn inference_routes(&self, config: &Config) -> GuardedInference {
+        let callback = config.callback_url.clone();
+        let dispatch = DispatchConfig {
+            timeouts: config.timeouts.clone(),
+            limits: config.limits.clone(),
+            retry: config.retry.clone(),
+            allow_pinning: config.allow_pinning,
+            callback: callback.map_or(CallbackBase::Listener(self.inference), CallbackBase::Url),
+            forward_authorization: !self.credentials.has_engine_key,
+            trtllm_key: self.credentials.trtllm_key.clone(),
+        };
+        let dispatcher = Dispatcher::new(
+            dispatch,
+            self.scheduler.clone(),
+            self.telemetry.clone(),
+            self.credentials.engines.clone(),
+        );
+        GuardedInference {
+            routes: Inference::new(dispatcher, self.draining.clone()),
             access: self.credentials.access.clone(),
-            on_loopback: true,
         }
     }
 

@@ -88,6 +88,11 @@ impl Target {
         self.models.iter().any(|served| **served == *model)
     }
 
+    /// The engine whose conventions it follows. Its protocol says that best, where it has one.
+    pub fn dialect(&self) -> Engine {
+        self.protocol.map_or(self.engine, Protocol::engine)
+    }
+
     /// Whether it can answer a whole request, with no hand-off.
     pub fn serves_alone(&self) -> bool {
         match self.role {

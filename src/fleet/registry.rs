@@ -260,20 +260,23 @@ impl Registry {
         let (Some(suspect), Some(partner)) = (self.endpoint(key), self.endpoint(partner)) else {
             return false;
         };
-        let could_replace_partner = |other: &Endpoint| {
-            other.key() != partner.key()
+        let partner_is_cleared =
+            streak.first != verdict || partner.health.has_served_since(streak.since);
+        match suspect.target.role {
+            Role::Decode => partner_is_cleared || !self.has_stand_in(&partner.target),
+            // Every reply that P gave was good, so suspicion alone never takes the last one out.
+            _ => partner_is_cleared && self.has_stand_in(&suspect.target),
+        }
+    }
+
+    fn has_stand_in(&self, target: &Target) -> bool {
+        self.endpoints().any(|other| {
+            other.key() != target.key
                 && other.state() == State::Active
-                && other.target.role == partner.target.role
-                && other.target.pairing() == partner.target.pairing()
-                && other
-                    .target
-                    .models
-                    .iter()
-                    .any(|model| partner.target.serves(model))
-        };
-        streak.first != verdict
-            || partner.health.has_served_since(streak.since)
-            || (suspect.target.role == Role::Decode && !self.endpoints().any(could_replace_partner))
+                && other.target.role == target.role
+                && other.target.pairing() == target.pairing()
+                && other.target.models.iter().any(|model| target.serves(model))
+        })
     }
 
     fn endpoint_mut(&mut self, key: EndpointKey) -> Option<&mut Endpoint> {

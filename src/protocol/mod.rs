@@ -1,11 +1,39 @@
-//! What engines expect on the wire.
+//! What engines expect on the wire, as pure functions.
+//!
+//! A client's [`Request`] holds one or more [`Sequence`]s. Each protocol's file turns a sequence
+//! into the legs of its [`Plan`]. The other files read what engines answer, and rewrite the few
+//! answers that cannot be relayed as they are.
 
+pub mod continuation;
+mod details;
+pub mod encode;
+mod event;
+mod layerwise;
+pub mod merge;
+mod mooncake;
 mod name;
+mod nixl;
+mod plan;
 mod prompt;
+mod request;
 mod route;
+mod samples;
+mod sglang;
+pub mod synthetic;
+mod trtllm;
 mod usage;
 
+#[cfg(test)]
+mod tests;
+
+pub use details::PrefillDetails;
+pub use event::{Cut, Event, read_answer, read_event};
 pub use name::{Engine, Protocol};
+pub use plan::{
+    AfterPrefill, Call, Callback, Concurrent, Handoff, Peer, Plan, Sequential, is_handoff_header,
+};
 pub use prompt::PromptPart;
+pub use request::{Request, RequestError, Sequence};
 pub use route::Route;
+pub use samples::Samples;
 pub use usage::Usage;

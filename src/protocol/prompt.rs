@@ -1,5 +1,16 @@
 //! The parts of a request that an engine would tokenize, in the order it would read them.
 
+use smallvec::SmallVec;
+
+use super::{Route, Sequence};
+use crate::wire::Json;
+
+/// Rough costs. An item's length in base64 says little about how many tokens it becomes.
+const IMAGE_TOKENS: u32 = 1024;
+const AUDIO_TOKENS: u32 = 768;
+const VIDEO_TOKENS: u32 = 8192;
+const DOCUMENT_TOKENS: u32 = 4096;
+
 /// A piece of a prompt, as raw JSON text. Joined in order, the parts of a conversation's next turn
 /// extend those of the last one: closing brackets and quotes are left out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,4 +26,124 @@ pub enum PromptPart<'a> {
         text: &'a [u8],
         tokens: u32,
     },
+}
+
+type Parts<'a> = SmallVec<[PromptPart<'a>; 4]>;
+
+/// Lets the one scan of a body tell whether its messages need a closer look.
+pub(super) fn hints_at_media(quoted_key: &[u8]) -> bool {
+    matches!(
+        quoted_key,
+        b"\"image_url\""
+            | b"\"audio_url\""
+            | b"\"video_url\""
+            | b"\"input_audio\""
+            | b"\"image_embeds\""
+            | b"\"source\""
+            | b"\"file_data\""
+    )
+}
+
+fn media_tokens(part: Json<'_>) -> Option<u32> {
+    match part.get("type")?.escaped()? {
+        b"image_url" | b"input_image" | b"image" | b"image_embeds" => Some(IMAGE_TOKENS),
+        b"audio_url" | b"input_audio" => Some(AUDIO_TOKENS),
+        b"video_url" => Some(VIDEO_TOKENS),
+        b"file" | b"input_file" | b"document" => Some(DOCUMENT_TOKENS),
+        _ => None,
+    }
+}
+
+/// The media in a list of messages, each with its estimate. A tool's result may hold some too.
+pub(super) fn media_in(messages: Json<'_>) -> Vec<(Json<'_>, u32)> {
+    fn content(holder: Json<'_>) -> impl Iterator<Item = Json<'_>> {
+        holder.get("content").into_iter().flat_map(Json::items)
+    }
+    let parts = messages
+        .items()
+        .flat_map(content)
+        .flat_map(|part| [part].into_iter().chain(content(part)));
+    parts
+        .filter_map(|part| Some((part, media_tokens(part)?)))
+        .collect()
+}
+
+impl Sequence {
+    pub fn prompt(&self) -> Parts<'_> {
+        let keys: &[&str] = match self.route() {
+            Route::Chat => &["tools", "messages"],
+            Route::Completions => &["prompt"],
+            Route::Responses => &["tools", "instructions", "input"],
+            Route::Messages => &["tools", "system", "messages"],
+            Route::Generate => &["text", "input_ids"],
+            Route::OneLeg(_) => &["messages", "prompt", "input", "query", "documents"],
+        };
+        let mut parts = Parts::new();
+        if self.route() == Route::Generate {
+            self.push_attached_media(&mut parts);
+        }
+        for value in keys.iter().filter_map(|key| self.get(key)) {
+            self.push_value(&mut parts, value);
+        }
+        parts
+    }
+
+    /// What keeps this prompt's cache apart from that of an equal one.
+    pub fn cache_salt(&self) -> &[u8] {
+        self.get("cache_salt")
+            .or_else(|| self.get("extra_key"))
+            .map_or(&[], Json::raw)
+    }
+
+    fn push_attached_media<'a>(&'a self, parts: &mut Parts<'a>) {
+        for (key, tokens) in [
+            ("image_data", IMAGE_TOKENS),
+            ("audio_data", AUDIO_TOKENS),
+            ("video_data", VIDEO_TOKENS),
+        ] {
+            let Some(value) = self.get(key) else { continue };
+            let items = value.items().chain((!value.is_array()).then_some(value));
+            parts.extend(items.map(|item| PromptPart::Media {
+                text: item.raw(),
+                tokens,
+            }));
+        }
+    }
+
+    fn push_value<'a>(&self, parts: &mut Parts<'a>, value: Json<'a>) {
+        let [_, inside @ .., _] = value.raw() else {
+            return;
+        };
+        let mut rest = inside.trim_ascii_end();
+        if !value.is_array() {
+            return parts.push(PromptPart::Text(inside));
+        }
+        let first_value = rest
+            .iter()
+            .find(|byte| !byte.is_ascii_whitespace() && **byte != b'[');
+        if first_value.is_some_and(u8::is_ascii_digit) {
+            let count = memchr::memchr_iter(b',', rest).count() + 1;
+            return parts.push(PromptPart::TokenIds {
+                text: rest,
+                count: count.try_into().unwrap_or(u32::MAX),
+            });
+        }
+        if self.request.may_have_media {
+            for (media, tokens) in media_in(value) {
+                // Media inside other media has been counted with it.
+                let Some((before, after)) = media.surroundings(rest) else {
+                    continue;
+                };
+                parts.extend([
+                    PromptPart::Text(before),
+                    PromptPart::Media {
+                        text: media.raw(),
+                        tokens,
+                    },
+                ]);
+                rest = after;
+            }
+        }
+        parts.push(PromptPart::Text(rest));
+    }
 }

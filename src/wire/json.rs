@@ -76,6 +76,11 @@ impl<'a> Json<'a> {
         }
     }
 
+    /// What stands between an array's brackets.
+    pub fn listed(self) -> Option<&'a [u8]> {
+        Some(self.0.strip_prefix(b"[")?.strip_suffix(b"]")?.trim_ascii())
+    }
+
     /// Whether it is the string `text`, however that is escaped.
     pub fn is(self, text: &str) -> bool {
         self.as_str().is_some_and(|string| string == text)
@@ -127,10 +132,15 @@ impl<'a> Json<'a> {
         })
     }
 
+    /// What comes before and after this value in `text`, if it is a part of that.
+    pub fn surroundings(self, text: &[u8]) -> Option<(&[u8], &[u8])> {
+        let start = self.0.as_ptr().addr().checked_sub(text.as_ptr().addr())?;
+        Some((text.get(..start)?, text.get(start + self.0.len()..)?))
+    }
+
     /// A copy of `text`, of which this value must be a part, with `new` in the value's place.
     pub fn replaced_in(self, text: &[u8], new: &[&[u8]]) -> Option<Vec<u8>> {
-        let start = self.0.as_ptr().addr().checked_sub(text.as_ptr().addr())?;
-        let (before, after) = (text.get(..start)?, text.get(start + self.0.len()..)?);
+        let (before, after) = self.surroundings(text)?;
         Some([&[before], new, &[after]].concat().concat())
     }
 

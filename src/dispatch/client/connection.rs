@@ -35,6 +35,13 @@ impl Stream for TcpStream {
     }
 }
 
+#[cfg(feature = "tls")]
+impl Stream for tokio_rustls::client::TlsStream<TcpStream> {
+    fn tcp(&self) -> &TcpStream {
+        self.get_ref().0
+    }
+}
+
 pub struct Connection(Box<dyn Stream>);
 
 impl Connection {
@@ -96,7 +103,7 @@ impl Connection {
 pub struct Connector {
     timeout: Duration,
     #[cfg(feature = "tls")]
-    tls: tls::Handshaker,
+    tls: super::tls::Handshaker,
 }
 
 impl Connector {
@@ -104,7 +111,7 @@ impl Connector {
         Self {
             timeout: options.timeouts.connect,
             #[cfg(feature = "tls")]
-            tls: tls::Handshaker(options.tls.clone()),
+            tls: super::tls::Handshaker(options.tls.clone()),
         }
     }
 
@@ -137,51 +144,5 @@ impl Connector {
         Err(io::Error::other(
             "this build of Baton lacks the `tls` feature",
         ))
-    }
-}
-
-#[cfg(feature = "tls")]
-mod tls {
-    use std::{
-        io,
-        sync::{Arc, LazyLock},
-    };
-
-    use arc_swap::ArcSwap;
-    use rustls::{ClientConfig, RootCertStore, crypto::ring, pki_types::ServerName};
-    use tokio::net::TcpStream;
-    use tokio_rustls::{TlsConnector, client::TlsStream};
-
-    static SYSTEM_ROOTS: LazyLock<Result<Arc<ClientConfig>, rustls::Error>> = LazyLock::new(|| {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        let builder = ClientConfig::builder_with_provider(ring::default_provider().into());
-        let builder = builder.with_safe_default_protocol_versions()?;
-        Ok(Arc::new(
-            builder.with_root_certificates(roots).with_no_client_auth(),
-        ))
-    });
-
-    impl super::Stream for TlsStream<TcpStream> {
-        fn tcp(&self) -> &TcpStream {
-            self.get_ref().0
-        }
-    }
-
-    pub struct Handshaker(pub Option<Arc<ArcSwap<ClientConfig>>>);
-
-    impl Handshaker {
-        pub async fn shake_hands(
-            &self,
-            tcp: TcpStream,
-            host: &str,
-        ) -> io::Result<TlsStream<TcpStream>> {
-            let config = match &self.0 {
-                Some(config) => config.load_full(),
-                None => SYSTEM_ROOTS.clone().map_err(io::Error::other)?,
-            };
-            let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-            TlsConnector::from(config).connect(name, tcp).await
-        }
     }
 }

@@ -9,6 +9,8 @@ mod framing;
 mod head;
 mod pool;
 mod reply;
+#[cfg(feature = "tls")]
+mod tls;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -16,8 +18,10 @@ use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use http::{Method, Request, Response, header};
 
-pub(super) use self::head::Head;
+pub(super) use self::head::{Head, HeaderLines};
 pub use self::reply::Reply;
+#[cfg(feature = "tls")]
+pub use self::tls::crypto_provider;
 use self::{connection::Connector, pool::Pools};
 use super::Timeouts;
 use crate::{fleet::Address, wire::Rope};
@@ -121,7 +125,7 @@ impl Client {
         let mut head = Head::new(&parts.method, to, path);
         for (name, value) in &parts.headers {
             if name != header::HOST && name != header::CONTENT_LENGTH {
-                head.header(name.as_str(), value.as_bytes());
+                head.lines.push(name.as_str(), value.as_bytes());
             }
         }
         self.open_twice(to, head, body).await

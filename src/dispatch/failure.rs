@@ -1,0 +1,180 @@
+//! The one error of a request. It records who is at fault and whether a retry is safe, so that
+//! status mapping, retries, health and metrics never read its message.
+
+use bytes::Bytes;
+use http::{Response, StatusCode};
+
+use crate::{
+    fleet::EndpointKey,
+    protocol::RequestError,
+    schedule::Refusal,
+    telemetry::Outcome,
+    wire::{ErrorBody, JsonError},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Client,
+    /// Nobody's: a race was lost, or Baton itself fell short.
+    Baton,
+    /// There is no room or no engine for the request now.
+    Capacity,
+    /// An engine's back-pressure, which says nothing of its health.
+    Busy(EndpointKey),
+    Engine(EndpointKey),
+    /// KV did not move, and either side may be the cause.
+    Handoff {
+        failed: EndpointKey,
+        partner: EndpointKey,
+    },
+    /// D gave up a request's KV to make room, which is how it is meant to work.
+    Preempted,
+    Operator,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Retry {
+    Never,
+    /// If the fleet's retry budget allows.
+    Budgeted,
+    /// No engine did any work, so a retry adds no load.
+    Free,
+    /// Budgeted, and only on another endpoint.
+    Elsewhere,
+    /// A pooled connection was stale. This does not use up an attempt.
+    OnNewConnections,
+    /// This request cannot be handed off.
+    Alone,
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    pub fault: Fault,
+    pub retry: Retry,
+    pub status: StatusCode,
+    pub code: &'static str,
+    pub param: Option<&'static str>,
+    /// Baton's own words: no engine address, and no text of a prompt or an answer.
+    pub message: String,
+    /// What the engine answered, which the client gets in place of an error of Baton's.
+    pub reply: Option<Box<Response<Bytes>>>,
+}
+
+impl Failure {
+    pub fn new(
+        fault: Fault,
+        status: StatusCode,
+        code: &'static str,
+        message: impl ToString,
+    ) -> Self {
+        Self {
+            fault,
+            retry: Retry::Never,
+            status,
+            code,
+            param: None,
+            message: message.to_string(),
+            reply: None,
+        }
+    }
+
+    pub fn bad_request(code: &'static str, message: impl ToString) -> Self {
+        Self::new(Fault::Client, StatusCode::BAD_REQUEST, code, message)
+    }
+
+    pub fn too_busy(code: &'static str, message: impl ToString) -> Self {
+        Self::new(
+            Fault::Capacity,
+            StatusCode::TOO_MANY_REQUESTS,
+            code,
+            message,
+        )
+    }
+
+    /// Not a status that clients retry by themselves, which would undo the stop.
+    pub fn stopped() -> Self {
+        Self::new(
+            Fault::Operator,
+            StatusCode::GONE,
+            "request_stopped",
+            "the request was stopped by an operator",
+        )
+    }
+
+    #[must_use]
+    pub fn about(self, param: &'static str) -> Self {
+        Self {
+            param: Some(param),
+            ..self
+        }
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        match self.fault {
+            Fault::Client => Outcome::ClientError,
+            Fault::Capacity | Fault::Busy(_) => Outcome::Rejected,
+            Fault::Baton | Fault::Preempted | Fault::Engine(_) | Fault::Handoff { .. } => {
+                Outcome::Failed
+            }
+            Fault::Operator => Outcome::Stopped,
+        }
+    }
+
+    pub fn body(&self) -> ErrorBody<'_> {
+        ErrorBody {
+            status: self.status,
+            code: self.code,
+            param: self.param,
+            message: &self.message,
+        }
+    }
+}
+
+impl From<RequestError> for Failure {
+    fn from(error: RequestError) -> Self {
+        let code = match error {
+            RequestError::Json(JsonError::TooDeep(_)) => "nesting_too_deep",
+            RequestError::Json(_) => "invalid_json",
+            RequestError::Duplicate(_) => "duplicate_key",
+            RequestError::WrongType(..) => "invalid_type",
+            RequestError::TooManySequences { .. } => "too_many_sequences",
+        };
+        Self {
+            param: error.param(),
+            ..Self::bad_request(code, error)
+        }
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        let unavailable = |code| {
+            Self::new(
+                Fault::Capacity,
+                StatusCode::SERVICE_UNAVAILABLE,
+                code,
+                refusal,
+            )
+        };
+        match refusal {
+            Refusal::NoInstances => unavailable("no_instances"),
+            Refusal::NotRunnable(_) => unavailable("model_not_ready"),
+            Refusal::UnknownModel => Self::new(
+                Fault::Client,
+                StatusCode::NOT_FOUND,
+                "model_not_found",
+                refusal,
+            )
+            .about("model"),
+            Refusal::ModelRequired => Self::bad_request("model_required", refusal).about("model"),
+            Refusal::QueueFull => Self::too_busy("queue_full", refusal),
+            Refusal::BadPin {
+                transient: true, ..
+            } => unavailable("pin_unavailable"),
+            Refusal::BadPin {
+                transient: false, ..
+            } => Self::bad_request("bad_pin", refusal),
+            Refusal::Unsuitable => Self::bad_request("unsupported_request", refusal),
+        }
+    }
+}

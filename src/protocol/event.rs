@@ -1,0 +1,189 @@
+//! What an event or a whole answer means: content, an end, or a failure under a 200.
+
+use http::StatusCode;
+
+use super::Route;
+use crate::wire::Json;
+
+/// Why an answer that came with a 200 is not whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cut {
+    /// An error of the engine's own, with the status that it names or else 502.
+    Error(StatusCode),
+    Aborted,
+    /// An Ascend D gave up its KV, and expects the router to continue the answer.
+    Recomputed,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Event<'a> {
+    /// It carries generated text, reasoning or a tool call.
+    pub output: bool,
+    /// It carries something that cannot be continued from its text alone.
+    pub opaque: bool,
+    /// The plain text in it, as a JSON string.
+    pub text: Option<Json<'a>>,
+    /// A sequence has finished.
+    pub finished: bool,
+    /// The stream has ended properly.
+    pub terminal: bool,
+    pub cut: Option<Cut>,
+    pub usage: Option<Json<'a>>,
+    /// The id under which an engine stores a Responses answer.
+    pub response_id: Option<Json<'a>>,
+}
+
+impl Event<'_> {
+    /// Whether a stream's status and opening events should wait no longer.
+    pub fn is_content(&self) -> bool {
+        self.output || self.opaque || self.finished || self.terminal
+    }
+}
+
+/// Reads the data of one event of a stream.
+pub fn read_event(route: Route, data: &[u8]) -> Event<'_> {
+    if data.trim_ascii() == b"[DONE]" {
+        return Event {
+            terminal: true,
+            ..Event::default()
+        };
+    }
+    let Some(json) = Json::parse(data) else {
+        return Event {
+            opaque: !data.trim_ascii().is_empty(),
+            ..Event::default()
+        };
+    };
+    match route {
+        Route::Responses => read_responses_event(json),
+        Route::Messages => read_messages_event(json),
+        _ => read_answer(route, json.members()),
+    }
+}
+
+/// Reads the members of a whole answer. On most routes, a stream's events have the same shape.
+pub fn read_answer<'a>(
+    route: Route,
+    members: impl Iterator<Item = (&'a [u8], Json<'a>)>,
+) -> Event<'a> {
+    let mut event = Event::default();
+    let (mut is_flat_error, mut code) = (false, None);
+    for (key, value) in members.filter(|(_, value)| !value.is_null()) {
+        match (route, key) {
+            (_, b"usage") => event.usage = Some(value),
+            (Route::OneLeg(_), _) => {}
+            (_, b"error") if !value.is_blank() => event.cut = Some(error_with(value.get("code"))),
+            (_, b"object") => is_flat_error = value.raw() == b"\"error\"",
+            (_, b"code") => code = Some(value),
+            (Route::Chat | Route::Completions, b"choices") => value
+                .items()
+                .for_each(|choice| read_choice(&mut event, choice)),
+            (Route::Responses, b"id") => event.response_id = Some(value),
+            (Route::Generate, b"text" | b"output_ids") => event.output |= !value.is_blank(),
+            (Route::Generate, b"meta_info") => read_meta_info(&mut event, value),
+            _ => {}
+        }
+    }
+    if is_flat_error {
+        event.cut = Some(error_with(code));
+    }
+    event
+}
+
+fn error_with(code: Option<Json<'_>>) -> Cut {
+    let code = code
+        .and_then(Json::as_u64)
+        .filter(|code| (400..600).contains(code));
+    let status = code.and_then(|code| StatusCode::from_u16(code as u16).ok());
+    Cut::Error(status.unwrap_or(StatusCode::BAD_GATEWAY))
+}
+
+fn read_choice<'a>(event: &mut Event<'a>, choice: Json<'a>) {
+    let fields = choice.members().filter(|(_, value)| !value.is_blank());
+    let read_output = |event: &mut Event<'a>, key: &[u8], value: Json<'a>| {
+        event.output = true;
+        if matches!(key, b"content" | b"text") && value.escaped().is_some() && event.text.is_none()
+        {
+            event.text = Some(value);
+        } else {
+            event.opaque = true;
+        }
+    };
+    for (key, value) in fields {
+        match key {
+            b"text" => read_output(event, key, value),
+            b"delta" | b"message" => {
+                for (key, value) in value
+                    .members()
+                    .filter(|(key, value)| *key != b"role" && !value.is_blank())
+                {
+                    read_output(event, key, value);
+                }
+            }
+            b"finish_reason" if value.is("abort") => event.cut = Some(Cut::Aborted),
+            b"finish_reason" if value.is("error") => event.cut = Some(error_with(None)),
+            b"finish_reason" => event.finished = true,
+            b"stop_reason" if value.is("recomputed") => event.cut = Some(Cut::Recomputed),
+            _ => {}
+        }
+    }
+}
+
+fn read_meta_info<'a>(event: &mut Event<'a>, meta_info: Json<'a>) {
+    event.usage = Some(meta_info);
+    let Some(finish) = meta_info.get("finish_reason") else {
+        return;
+    };
+    if finish.get("type").is_some_and(|kind| kind.is("abort")) {
+        event.cut = Some(error_with(finish.get("status_code")));
+    } else {
+        event.finished = true;
+    }
+}
+
+fn kind(json: Json<'_>) -> &[u8] {
+    json.get("type").and_then(Json::escaped).unwrap_or_default()
+}
+
+fn read_responses_event(json: Json<'_>) -> Event<'_> {
+    let mut event = Event::default();
+    match kind(json) {
+        delta if delta.ends_with(b".delta") => event.output = true,
+        b"response.created" => event.response_id = json.at(&["response", "id"]),
+        b"response.output_item.added" => {
+            event.output = json
+                .get("item")
+                .is_some_and(|item| !matches!(kind(item), b"message" | b"reasoning"));
+        }
+        b"response.completed" | b"response.incomplete" => {
+            (event.terminal, event.usage) = (true, json.at(&["response", "usage"]));
+        }
+        b"response.failed" | b"response.cancelled" | b"error" => {
+            event.cut = Some(error_with(json.get("code")))
+        }
+        _ => event.cut = json.get("error").map(|error| error_with(error.get("code"))),
+    }
+    event
+}
+
+fn read_messages_event(json: Json<'_>) -> Event<'_> {
+    let mut event = Event::default();
+    match kind(json) {
+        b"message_start" => event.usage = json.at(&["message", "usage"]),
+        b"content_block_start" => {
+            event.output = json
+                .get("content_block")
+                .is_some_and(|block| !matches!(kind(block), b"text" | b"thinking"));
+        }
+        b"content_block_delta" => event.output = true,
+        b"message_delta" => (event.finished, event.usage) = (true, json.get("usage")),
+        b"message_stop" => event.terminal = true,
+        _ => {
+            event.cut = json.get("error").map(|error| match kind(error) {
+                b"invalid_request_error" => Cut::Error(StatusCode::BAD_REQUEST),
+                _ => error_with(error.get("code")),
+            });
+        }
+    }
+    event
+}

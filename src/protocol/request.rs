@@ -1,0 +1,192 @@
+//! A client's request, and one sequence of it. Baton validates only the keys that it reads.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{Route, plan::is_handoff_key, prompt::hints_at_media};
+use crate::wire::{Edits, Json, JsonError, Object, Rope};
+
+/// Engines keep the last of a repeated key. Baton must not act on another one than they do.
+const READ_KEYS: [&str; 23] = [
+    "model",
+    "stream",
+    "stream_options",
+    "messages",
+    "prompt",
+    "input",
+    "text",
+    "input_ids",
+    "system",
+    "instructions",
+    "tools",
+    "cache_salt",
+    "n",
+    "best_of",
+    "seed",
+    "sampling_params",
+    "max_tokens",
+    "max_completion_tokens",
+    "max_output_tokens",
+    "min_tokens",
+    "continue_final_message",
+    "previous_response_id",
+    "background",
+];
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RequestError {
+    #[error("the request body cannot be read: {0}")]
+    Json(#[from] JsonError),
+    #[error("the request has a duplicate key \"{0}\"")]
+    Duplicate(&'static str),
+    #[error("\"{0}\" must be {1}")]
+    WrongType(&'static str, &'static str),
+    #[error(
+        "the request asks for {asked} sequences (prompts times \"n\"), and the limit is {limit}"
+    )]
+    TooManySequences { asked: usize, limit: usize },
+}
+
+impl RequestError {
+    pub fn param(&self) -> Option<&'static str> {
+        match self {
+            Self::Json(_) => None,
+            Self::Duplicate(key) | Self::WrongType(key, _) => Some(key),
+            Self::TooManySequences { .. } => Some("n"),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Request {
+    pub(super) route: Route,
+    pub(super) body: Object,
+    pub(super) may_have_media: bool,
+}
+
+impl Request {
+    /// Stands in for the body of a call that has none.
+    pub fn empty(route: Route) -> Result<Self, RequestError> {
+        Self::parse(route, Bytes::from_static(b"{}"), usize::MAX)
+    }
+
+    pub fn parse(route: Route, body: Bytes, max_depth: usize) -> Result<Self, RequestError> {
+        let mut may_have_media = false;
+        let body = Object::scan(body, max_depth, |key| may_have_media |= hints_at_media(key))?;
+        let mut seen = [false; READ_KEYS.len()];
+        for (name, value) in body.members() {
+            let Some(index) = READ_KEYS.iter().position(|key| key.as_bytes() == name) else {
+                continue;
+            };
+            if std::mem::replace(&mut seen[index], true) {
+                return Err(RequestError::Duplicate(READ_KEYS[index]));
+            }
+            check_type(READ_KEYS[index], value)?;
+        }
+        Ok(Self {
+            route,
+            body,
+            may_have_media,
+        })
+    }
+}
+
+fn check_type(key: &'static str, value: Json<'_>) -> Result<(), RequestError> {
+    let (is_right, expected) = match key {
+        "model" | "previous_response_id" => (value.as_str().is_some(), "a string"),
+        "stream" | "background" => (matches!(value.raw(), b"true" | b"false"), "true or false"),
+        _ => return Ok(()),
+    };
+    if is_right || value.is_null() {
+        Ok(())
+    } else {
+        Err(RequestError::WrongType(key, expected))
+    }
+}
+
+/// What one hand-off serves: a whole request, one of its samples, or the rest of a cut answer.
+#[derive(Clone, Debug)]
+pub struct Sequence {
+    pub(super) request: Arc<Request>,
+    edits: Edits,
+}
+
+impl From<Request> for Sequence {
+    fn from(request: Request) -> Self {
+        Self {
+            request: Arc::new(request),
+            edits: Edits::default(),
+        }
+    }
+}
+
+impl Sequence {
+    pub fn route(&self) -> Route {
+        self.request.route
+    }
+
+    /// A top-level member. A null one counts as absent.
+    pub fn get(&self, name: &str) -> Option<Json<'_>> {
+        match self.edits.lookup(name.as_bytes()) {
+            Some(edited) => Json::parse(edited?),
+            None => self.request.body.get(name),
+        }
+    }
+
+    pub fn is_true(&self, name: &str) -> bool {
+        self.get(name).is_some_and(Json::is_true)
+    }
+
+    pub fn is_streamed(&self) -> bool {
+        self.is_true("stream")
+    }
+
+    /// The keys that limit output on this route, strongest first.
+    pub(super) fn limit_keys(&self) -> &'static [&'static str] {
+        match self.route() {
+            Route::Chat => &["max_completion_tokens", "max_tokens"],
+            Route::Completions | Route::Messages => &["max_tokens"],
+            Route::Responses => &["max_output_tokens"],
+            Route::Generate | Route::OneLeg(_) => &[],
+        }
+    }
+
+    /// The most tokens that the answer may have, if the request says.
+    pub fn max_output(&self) -> Option<u32> {
+        match self.route() {
+            Route::Generate => self.get("sampling_params")?.get("max_new_tokens"),
+            _ => self.limit_keys().iter().find_map(|key| self.get(key)),
+        }?
+        .as_count()
+    }
+
+    /// Whether it needs several sequences that cannot be split: they compete, or outlive the call.
+    pub fn must_run_alone(&self) -> bool {
+        let count = |key| self.get(key).and_then(Json::as_u64).unwrap_or(1);
+        match self.route() {
+            Route::Chat | Route::Completions => {
+                self.is_true("use_beam_search") || count("best_of") > count("n")
+            }
+            Route::Responses => self.is_true("background"),
+            Route::Messages | Route::Generate | Route::OneLeg(_) => false,
+        }
+    }
+
+    /// The body for one leg: the client's bytes, less the hand-off keys, with `overrides`.
+    pub fn body(&self, overrides: &Edits) -> Rope {
+        if self.edits.is_empty() {
+            return self.request.body.splice(is_handoff_key, overrides);
+        }
+        self.request
+            .body
+            .splice(is_handoff_key, &self.edits.clone().then(overrides))
+    }
+
+    pub(super) fn edited(&self, edits: &Edits) -> Self {
+        Self {
+            request: self.request.clone(),
+            edits: self.edits.clone().then(edits),
+        }
+    }
+}
