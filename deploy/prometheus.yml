@@ -2,6 +2,8 @@
 global:
   scrape_interval: 15s
 
+rule_files: [monitoring/alerts.yml]
+
 scrape_configs:
   - job_name: baton
     static_configs:
