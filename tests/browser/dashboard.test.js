@@ -39,7 +39,7 @@ test("load moves, charts fill, and rows hold still under the pointer", async (t)
 
   const loads = new Set();
   await eventually(async () => loads.add(await instance(page, "decode-0").locator(".load").textContent()).size >= 3);
-  await page.getByRole("figure", { name: "Time to first token" }).getByText(/\d m?s/).first().waitFor();
+  await page.getByRole("figure", { name: "Time to first token" }).getByText(/\d\sm?s/).first().waitFor();
   await eventually(async () => (await page.locator(".blank:visible").count()) === 0);
 
   await page.locator("tbody").hover({ force: true });

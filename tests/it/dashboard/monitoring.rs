@@ -128,7 +128,7 @@ async fn prometheus_scrapes_the_demo_and_has_data_for_every_query() {
         }
     }
 
-    // By now every metric has a series, so the linter sees them all.
+    // Linted last, since some series appear only after traffic or a fault.
     let scrape = tempfile::NamedTempFile::new().unwrap();
     fs::write(&scrape, demo.admin.get("/metrics").await.body).unwrap();
     let mut lint = Command::new("promtool");

@@ -37,6 +37,17 @@ export function setText(node, text) {
 }
 
 /**
+ * Sets a message in which commands stand between backticks.
+ * @param {Element} node
+ * @param {string} message
+ */
+export function setMessage(node, message) {
+  const pieces = message.split("`");
+  if (node.textContent === pieces.join("")) return;
+  node.replaceChildren(...pieces.map((piece, index) => (index % 2 ? element("code", "", piece) : piece)));
+}
+
+/**
  * Sets the text of an element that shows only when it has some.
  * @param {HTMLElement} node
  * @param {string | null | undefined} text

@@ -21,10 +21,10 @@ export function count(value) {
 /** @param {Measure} ms */
 export function duration(ms) {
   if (ms == null) return UNKNOWN;
-  if (ms < 999.5) return `${brief.format(Math.round(ms * 10) / 10)} ms`;
-  if (ms < 120_000) return `${brief.format(ms / 1000)} s`;
-  if (ms < 7_200_000) return `${whole.format(ms / 60_000)} min`;
-  return `${whole.format(ms / 3_600_000)} h`;
+  if (ms < 999.5) return `${brief.format(Math.round(ms * 10) / 10)}\u00a0ms`;
+  if (ms < 120_000) return `${brief.format(ms / 1000)}\u00a0s`;
+  if (ms < 7_200_000) return `${whole.format(ms / 60_000)}\u00a0min`;
+  return `${whole.format(ms / 3_600_000)}\u00a0h`;
 }
 
 /** @param {number} value */

@@ -1,7 +1,7 @@
 // The top of the page: readiness, findings, headline figures and charts.
 
 import { Chart } from "./chart.js";
-import { byId, element, factList, keyedList, setText } from "./dom.js";
+import { byId, element, factList, keyedList, setMessage, setText } from "./dom.js";
 import { amount, capitalised, count, duration, percent, seconds } from "./format.js";
 
 /** @import { Fleet, ModelReadiness, Readiness, Stats } from "./shapes.js" */
@@ -93,7 +93,7 @@ const showNotices = keyedList(
       update(notice) {
         node.dataset.tone = notice.tone;
         setText(message, notice.message);
-        setText(advice, notice.advice);
+        setMessage(advice, notice.advice);
       },
     };
   },
@@ -106,9 +106,9 @@ function verdictOf({ ready, runnable }) {
 }
 
 /** @param {ModelReadiness} readiness */
-function explain({ state, ready, runnable, reason }) {
+function explain({ state, runnable, reason }) {
   const detail = reason ? `${capitalised(reason)}.` : READINESS[state];
-  if (ready) return detail;
+  if (state.startsWith("required_met")) return detail;
   return `${detail} ${runnable ? "Whole requests go to the instances that remain." : "Requests get 503."}`;
 }
 
@@ -172,7 +172,7 @@ export function showOverview(readiness, fleet, stats) {
   const models = Object.entries(readiness.models);
   const ready = models.filter(([, model]) => model.ready).length;
   // The top level shows the best model, which must not hide the others.
-  if (ready > 0 && ready < models.length) {
+  if (readiness.ready && ready < models.length) {
     showVerdict({ title: "Partly ready", tone: "warn" }, `${ready} of ${models.length} models can be served in full.`);
   } else {
     showVerdict(verdictOf(readiness), explain(readiness));

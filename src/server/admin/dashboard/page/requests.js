@@ -2,7 +2,7 @@
 
 import { stopButton } from "./actions.js";
 import { call, describe, isRefusal, needsToken, token } from "./api.js";
-import { byId, element, keyedList, nameButton, setText } from "./dom.js";
+import { byId, element, keyedList, nameButton, setMessage, setText } from "./dom.js";
 import { clock, count, duration } from "./format.js";
 import { askForToken } from "./prompts.js";
 import { refreshNow } from "./refresh.js";
@@ -115,7 +115,7 @@ function showLocked(refusal) {
   locked.hidden = false;
   unlock.hidden = !needsToken(refusal);
   setText(summary, "");
-  setText(byId("requests-refusal", HTMLElement), describe(refusal));
+  setMessage(byId("requests-refusal", HTMLElement), describe(refusal));
   if (needsToken(refusal)) void promptForToken();
 }
 

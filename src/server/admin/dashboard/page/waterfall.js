@@ -17,7 +17,7 @@ function lookOf(span) {
     case "queue":
       return { label: "Queued", tone: "warn" };
     case "placed":
-      return { label: "Placed", detail: `by ${span.reason}`, tone: "muted" };
+      return { label: "Placed", detail: span.reason === "pinned" ? "as pinned" : `by ${span.reason}`, tone: "muted" };
     case "leg": {
       const rank = span.rank === null ? "" : ` rank ${span.rank}`;
       const result = span.result === "succeeded" ? "" : `, ${span.result}`;
@@ -69,7 +69,7 @@ function createRow() {
     bar.className = isEvent ? "event" : "span";
     place(bar, span, lengthMs, totalMs);
     setText(time, isEvent ? `at ${duration(span.start_ms)}` : duration(lengthMs));
-    setOptionalText(error, span.kind === "leg" ? span.error : null);
+    setOptionalText(error, span.kind === "leg" && span.error ? capitalised(span.error) : null);
   };
   return { node, update };
 }
