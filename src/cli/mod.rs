@@ -1,5 +1,6 @@
 //! Turns arguments and configuration into valid types, and wires the router together.
 
+mod check;
 mod completions;
 pub mod config;
 mod credentials;
@@ -37,6 +38,8 @@ enum Command {
     Serve(serve::Args),
     /// Run the router with a simulated fleet, and print a request to try
     Demo(demo::Args),
+    /// Validate a configuration, then send a request through each pair and verify its hand-off
+    Check(check::Args),
     /// Show a running router's fleet, figures and findings
     Status(status::Args),
     /// Run one simulated engine, to try a deployment without a GPU
@@ -50,6 +53,7 @@ impl Command {
         match self {
             Self::Serve(args) => serve::run(args).await,
             Self::Demo(args) => demo::run(args).await,
+            Self::Check(args) => check::run(args).await,
             Self::Status(args) => status::run(args).await,
             Self::Sim(args) => sim::run(args).await,
             Self::Completions(args) => completions::run(args),

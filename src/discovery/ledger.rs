@@ -9,7 +9,7 @@ use super::RegistrationError;
 use crate::{
     fleet::{InstanceId, InstanceSpec, Registry, Source},
     protocol::Protocol,
-    schedule::Scheduler,
+    schedule::{Scheduler, Settings},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,7 +43,7 @@ impl Registration {
 
 impl Ledger {
     /// Checks a ledger that came from outside.
-    pub(super) fn validate(&self, scheduler: &Scheduler) -> Result<(), RegistrationError> {
+    pub(super) fn validate(&self) -> Result<(), RegistrationError> {
         for (id, Registration { spec, .. }) in &self.instances {
             let invalid = |problem| RegistrationError::Invalid {
                 id: id.to_string(),
@@ -55,7 +55,7 @@ impl Ledger {
             spec.validate()
                 .map_err(|error| invalid(error.to_string()))?;
         }
-        scheduler.settings().patched(&self.settings)?;
+        Settings::default().patched(&self.settings)?;
         Ok(())
     }
 

@@ -30,4 +30,4 @@ pub use share::share_state;
 pub use share::{ShareUrl, ShareUrlError};
 pub use slurm::{CommandLine, SlurmConfig, watch_slurm};
 pub use sources::{Sighting, SourceStatus, Sources};
-pub use state_file::StateFileError;
+pub use state_file::{StateFile, StateFileError};

@@ -56,9 +56,6 @@ impl Registrations {
         let mut ledger = Ledger::default();
         if let Some(file) = &file {
             ledger = file.load_or_create()?;
-            ledger
-                .validate(&scheduler)
-                .map_err(|problem| file.damaged(problem))?;
             ledger.apply_since(&Ledger::default(), &scheduler);
             tracing::info!(
                 instances = ledger.instances.len(),
@@ -221,7 +218,7 @@ impl Registrations {
         if draft.ledger == *old {
             return Ok(());
         }
-        draft.ledger.validate(&self.scheduler)?;
+        draft.ledger.validate()?;
         let new = draft.ledger.clone();
         self.commit(draft, move |scheduler| new.apply_since(&old, scheduler))
             .await

@@ -41,7 +41,7 @@ struct Header {
 }
 
 #[derive(Debug)]
-pub(super) struct StateFile {
+pub struct StateFile {
     path: PathBuf,
 }
 
@@ -54,7 +54,17 @@ impl StateFile {
     }
 
     /// A missing or blank file is written at once, so that a bad path shows at start-up.
-    pub fn load_or_create(&self) -> Result<Ledger, StateFileError> {
+    pub(super) fn load_or_create(&self) -> Result<Ledger, StateFileError> {
+        if let Some(ledger) = self.load()? {
+            return Ok(ledger);
+        }
+        fs::create_dir_all(self.folder()).map_err(|cause| self.unwritable(cause))?;
+        self.save(&Ledger::default())?;
+        Ok(Ledger::default())
+    }
+
+    /// `None` if the file is missing or blank.
+    pub fn load(&self) -> Result<Option<Ledger>, StateFileError> {
         let bytes = match fs::read(&self.path) {
             Ok(bytes) => bytes,
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Vec::new(),
@@ -67,9 +77,7 @@ impl StateFile {
         };
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         if json.trim_ascii().is_empty() {
-            fs::create_dir_all(self.folder()).map_err(|cause| self.unwritable(cause))?;
-            self.save(&Ledger::default())?;
-            return Ok(Ledger::default());
+            return Ok(None);
         }
         let Header { version } =
             serde_json::from_slice(json).map_err(|error| self.damaged(error))?;
@@ -81,11 +89,15 @@ impl StateFile {
         }
         let contents: Contents<Ledger> =
             serde_json::from_slice(json).map_err(|error| self.damaged(error))?;
-        Ok(contents.ledger)
+        contents
+            .ledger
+            .validate()
+            .map_err(|problem| self.damaged(problem))?;
+        Ok(Some(contents.ledger))
     }
 
     /// Blocks until the ledger is on disk.
-    pub fn save(&self, ledger: &Ledger) -> Result<(), StateFileError> {
+    pub(super) fn save(&self, ledger: &Ledger) -> Result<(), StateFileError> {
         let draft = self.path.with_added_extension("tmp");
         if let Err(cause) = self.replace(&draft, ledger) {
             fs::remove_file(&draft).ok();
@@ -122,7 +134,7 @@ impl StateFile {
         parent.unwrap_or(Path::new("."))
     }
 
-    pub fn damaged(&self, problem: impl ToString) -> StateFileError {
+    fn damaged(&self, problem: impl ToString) -> StateFileError {
         StateFileError::Damaged {
             path: self.path.clone(),
             problem: problem.to_string(),

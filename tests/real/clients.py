@@ -64,14 +64,18 @@ def chat(call: Call) -> Answer:
     create = openai_client(call).chat.completions.create
     if not call.stream:
         reply = create(
-            model=call.model, messages=messages, max_tokens=call.max_tokens, n=call.n, temperature=0
+            model=call.model,
+            messages=messages,
+            max_completion_tokens=call.max_tokens,
+            n=call.n,
+            temperature=0,
         )
         return gather(((c.index, c.message.content) for c in reply.choices), reply.usage)
     chunks = list(
         create(
             model=call.model,
             messages=messages,
-            max_tokens=call.max_tokens,
+            max_completion_tokens=call.max_tokens,
             n=call.n,
             temperature=0,
             stream=True,

@@ -18,11 +18,12 @@ enum Figure {
     DraftTokens,
     AcceptedTokens,
     TransferredTokens,
+    Transfers,
     ExternalHits,
 }
 
 /// Metrics of one figure add up: SGLang keeps a queue for each step of a hand-off.
-const FIGURES: [(&str, Figure); 22] = [
+const FIGURES: [(&str, Figure); 23] = [
     ("vllm:num_requests_running", Figure::Running),
     ("vllm:num_requests_waiting", Figure::Waiting),
     ("vllm:kv_cache_usage_perc", Figure::KvUsage),
@@ -45,6 +46,7 @@ const FIGURES: [(&str, Figure); 22] = [
         "vllm:external_prefix_cache_hits_total",
         Figure::ExternalHits,
     ),
+    ("vllm:nixl_bytes_transferred_count", Figure::Transfers),
     ("sglang:num_running_reqs", Figure::Running),
     ("sglang:num_queue_reqs", Figure::Waiting),
     ("sglang:num_prefill_bootstrap_queue_reqs", Figure::Waiting),
@@ -117,10 +119,16 @@ impl EngineMetrics {
         }
     }
 
-    /// Prompt tokens whose KV a vLLM server has taken from another, if it counts them.
-    pub fn transferred_tokens(&self) -> Option<u64> {
-        self.total(Figure::TransferredTokens, None)
-            .or_else(|| self.total(Figure::ExternalHits, None))
+    /// A count that grows when a vLLM server takes KV from another, if it has one. Cache hits are
+    /// the last choice, since they count a load that is planned and may yet fail.
+    pub fn kv_received(&self) -> Option<u64> {
+        [
+            Figure::TransferredTokens,
+            Figure::Transfers,
+            Figure::ExternalHits,
+        ]
+        .into_iter()
+        .find_map(|figure| self.total(figure, None))
     }
 
     /// Forgets the figures that describe a moment, once they can no longer be read.
@@ -172,7 +180,7 @@ mod tests {
 
         assert!(metrics.is_vllm && metrics.has_nixl);
         assert_eq!(
-            (metrics.rank_count(), metrics.transferred_tokens()),
+            (metrics.rank_count(), metrics.kv_received()),
             (1, Some(472))
         );
         let expected = EngineGauges {

@@ -16,7 +16,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::view::Listing;
-use super::{AdminState, ApiError, JsonBody};
+use super::{AdminState, ApiError, JsonBody, query::parse};
 use crate::{
     discovery::{InstanceForm, RegistrationError},
     fleet::{self, InstanceId, Registered, Role},
@@ -60,17 +60,6 @@ async fn list(
         .unscheduled
         .retain(|view| wanted.is_none() && (role.is_none() || view.sighting.role == role));
     Ok(Json(listing))
-}
-
-fn parse<T: std::str::FromStr<Err: ToString>>(
-    name: &str,
-    text: Option<String>,
-) -> Result<Option<T>, ApiError> {
-    let parsed = text
-        .filter(|text| !text.is_empty())
-        .map(|text| text.parse())
-        .transpose();
-    parsed.map_err(|error: T::Err| ApiError::bad_request(error).param(name))
 }
 
 async fn show(State(state): State<AdminState>, id: Id) -> Result<Response, ApiError> {
