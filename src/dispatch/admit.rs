@@ -17,7 +17,7 @@ use super::{
 use crate::{
     fleet::{Role, Target},
     protocol::{Engine, Protocol, Request, Route, Samples, Sequence},
-    schedule::{ModelOffer, Shape},
+    schedule::{ModelOffer, Refusal, Shape},
     telemetry::Record,
     wire::Json,
 };
@@ -73,11 +73,7 @@ impl Dispatcher {
                 let body = shared.uploads.read(body).await?;
                 let sequence =
                     Sequence::from(Request::parse(route, body, shared.config.limits.nesting)?);
-                let model = sequence.get("model").and_then(Json::as_str);
-                let offer = shared
-                    .scheduler
-                    .model(model.as_deref().filter(|model| !model.is_empty()))?;
-                record.identify(&offer.name, sequence.is_streamed());
+                let offer = self.offer(&sequence, record)?;
                 let shape = self.shape(&sequence)?;
                 (sequence, offer, shape)
             }
@@ -134,6 +130,23 @@ impl Dispatcher {
             sequence,
             samples,
         })
+    }
+
+    fn offer(&self, sequence: &Sequence, record: &Record) -> Result<ModelOffer, Refusal> {
+        let named = sequence
+            .get("model")
+            .and_then(Json::as_str)
+            .filter(|model| !model.is_empty());
+        let offer = self.0.scheduler.model(named.as_deref());
+        match (&offer, &named) {
+            (Ok(offer), _) => record.identify(&offer.name, sequence.is_streamed()),
+            // The model is a known one, and its outage belongs in its own figures.
+            (Err(Refusal::NotRunnable(_)), Some(model)) => {
+                record.identify(&Arc::from(&**model), sequence.is_streamed())
+            }
+            (Err(_), _) => {}
+        }
+        offer
     }
 
     fn shape(&self, sequence: &Sequence) -> Result<Shape, Failure> {

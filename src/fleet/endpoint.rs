@@ -45,6 +45,7 @@ pub struct Target {
     pub protocol: Option<Protocol>,
     pub engine: Engine,
     pub group: Option<Arc<str>>,
+    /// Sorted.
     pub models: Vec<Arc<str>>,
     pub bootstrap_port: Option<u16>,
     /// Mooncake's name for this rank.
@@ -85,7 +86,9 @@ impl Target {
     }
 
     pub fn serves(&self, model: &str) -> bool {
-        self.models.iter().any(|served| **served == *model)
+        self.models
+            .binary_search_by(|served| (**served).cmp(model))
+            .is_ok()
     }
 
     /// The engine whose conventions it follows. Its protocol says that best, where it has one.

@@ -1,1 +1,0 @@
-//! Each protocol against what its engine expects, and the readers against real replies.

@@ -1,0 +1,178 @@
+//! Reading a request: its prompt, its samples, and the rest of it after a cut.
+
+use serde_json::{Value, json};
+
+use super::{sent, sequence};
+use crate::{
+    protocol::{
+        PromptPart, Request, RequestError, Route, Samples, Sequence, continuation::Delivered,
+        read_event,
+    },
+    wire::Edits,
+};
+
+fn prompt_text(sequence: &Sequence) -> Vec<u8> {
+    let texts = sequence.prompt().into_iter().map(|part| match part {
+        PromptPart::Text(text)
+        | PromptPart::TokenIds { text, .. }
+        | PromptPart::Media { text, .. } => text,
+    });
+    Vec::from_iter(texts).concat()
+}
+
+#[test]
+fn a_repeated_key_is_refused_only_if_baton_reads_it() {
+    let parse = |body: &'static str| Request::parse(Route::Chat, body.into(), 256).err();
+    assert_eq!(
+        parse(r#"{"model":"a","mod\u0065l":"b"}"#),
+        Some(RequestError::Duplicate("model"))
+    );
+    assert_eq!(
+        parse(r#"{"top_k":1,"top_k":2,"model":null,"stream":null}"#),
+        None
+    );
+}
+
+#[test]
+fn a_next_turn_extends_the_prompt_of_the_last() {
+    let chat = |messages| {
+        sequence(
+            Route::Chat,
+            &json!({"messages": messages, "tools": [{"name": "t"}], "top_k": 1}),
+        )
+    };
+    let first = prompt_text(&chat(json!([{"content": "a"}])));
+    assert!(first.starts_with(br#"{"name":"t"}"#));
+    assert!(prompt_text(&chat(json!([{"content": "a"}, {"content": "b"}]))).starts_with(&first));
+}
+
+#[test]
+fn media_counts_by_its_kind_and_token_ids_exactly() {
+    let image = json!({"type": "image", "source": {"data": "A".repeat(100_000)}});
+    let nested = json!({"messages": [{"content": [{"type": "tool_result", "content": [image]}]}]});
+    let request = sequence(Route::Messages, &nested);
+    assert!(
+        matches!(request.prompt()[..], [PromptPart::Text(before), PromptPart::Media { tokens: 1024, .. }, PromptPart::Text(b"]}]}")] if before.len() < 50)
+    );
+    let request = sequence(Route::Completions, &json!({"prompt": [7, 8, 9]}));
+    assert!(matches!(
+        request.prompt()[..],
+        [PromptPart::TokenIds { count: 3, .. }]
+    ));
+}
+
+fn fanned_out(route: Route, body: &Value) -> Result<Vec<Value>, RequestError> {
+    let samples = Samples::of(&sequence(route, body), 4)?;
+    Ok(samples
+        .iter()
+        .flat_map(|samples| &samples.sequences)
+        .map(|sample| sent(sample, &Edits::default()))
+        .collect())
+}
+
+#[test]
+fn samples_go_prompt_by_prompt_each_with_its_own_seed() {
+    let sample = |prompt, seed| json!({"prompt": prompt, "n": 1, "seed": seed});
+    assert_eq!(
+        fanned_out(
+            Route::Completions,
+            &json!({"prompt": ["a", "b"], "n": 2, "seed": 5})
+        )
+        .unwrap(),
+        [
+            sample("a", 5),
+            sample("a", 6),
+            sample("b", 5),
+            sample("b", 6)
+        ],
+    );
+    assert_eq!(
+        fanned_out(
+            Route::Generate,
+            &json!({"input_ids": [[1], [2]], "sampling_params": [{"top_k": 1}, {"top_k": 2}]})
+        )
+        .unwrap(),
+        [
+            json!({"input_ids": [1], "sampling_params": {"top_k": 1}}),
+            json!({"input_ids": [2], "sampling_params": {"top_k": 2}})
+        ],
+    );
+}
+
+#[test]
+fn only_a_request_for_several_sequences_is_split() {
+    assert_eq!(
+        fanned_out(Route::Completions, &json!({"prompt": [1, 2], "n": null})),
+        Ok(vec![])
+    );
+    assert_eq!(
+        fanned_out(Route::Chat, &json!({"n": 2.0})).unwrap().len(),
+        2
+    );
+    assert_eq!(
+        fanned_out(Route::Chat, &json!({"n": "2"})),
+        Err(RequestError::WrongType("n", "a whole number"))
+    );
+    assert_eq!(
+        fanned_out(Route::Chat, &json!({"n": 5})),
+        Err(RequestError::TooManySequences { asked: 5, limit: 4 })
+    );
+}
+
+fn rest_after_two_tokens(route: Route, body: &Value) -> Option<Value> {
+    let mut delivered = Delivered::of(&sequence(route, body), None)?;
+    for data in [
+        br#"{"choices":[{"text":" \"x"}]}"#,
+        br#"{"choices":[{"text":" y\n"}]}"#,
+    ] {
+        delivered.note(&read_event(route, data), data);
+    }
+    Some(sent(&delivered.rest()?, &Edits::default()))
+}
+
+#[test]
+fn the_rest_of_an_answer_starts_from_the_delivered_text() {
+    let user = json!({"role": "user", "content": "hi"});
+    assert_eq!(
+        rest_after_two_tokens(
+            Route::Chat,
+            &json!({"messages": [user], "max_completion_tokens": 9, "min_tokens": 1})
+        )
+        .unwrap(),
+        json!({"messages": [user, {"role": "assistant", "content": " \"x y\n"}], "max_completion_tokens": 7, "min_tokens": 0,
+               "continue_final_message": true, "add_generation_prompt": false}),
+    );
+    let begun = json!({"messages": [{"content": "So"}], "continue_final_message": true});
+    assert_eq!(
+        rest_after_two_tokens(Route::Chat, &begun).unwrap()["messages"],
+        json!([{"content": "So \"x y\n"}])
+    );
+    assert_eq!(
+        rest_after_two_tokens(Route::Completions, &json!({"prompt": "hi"})).unwrap(),
+        json!({"prompt": "hi \"x y\n", "max_tokens": 14}),
+    );
+}
+
+#[test]
+fn only_one_run_of_plain_text_is_continued() {
+    let continues = |key: &str, value: Value| {
+        rest_after_two_tokens(Route::Chat, &json!({"messages": [{}], key: value})).is_some()
+    };
+    assert!(
+        continues("tools", json!([]))
+            && continues("stop", Value::Null)
+            && continues("logprobs", json!(false))
+    );
+    assert!(continues("response_format", json!({"type": "text"})));
+    for (key, value) in [
+        ("tools", json!([{}])),
+        ("stop", json!("x")),
+        ("logprobs", json!(0)),
+        ("n", json!(2)),
+        ("response_format", json!({"type": "json_object"})),
+        ("guided_regex", json!("a+")),
+        ("max_tokens", json!(2)),
+    ] {
+        assert!(!continues(key, value), "{key}");
+    }
+}
