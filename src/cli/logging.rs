@@ -50,13 +50,18 @@ impl TryFrom<String> for LogFormat {
 
 fn level<'de, D: Deserializer<'de>>(reader: D) -> Result<LevelFilter, D::Error> {
     let name = String::deserialize(reader)?;
-    if name.eq_ignore_ascii_case("warning") {
-        return Ok(LevelFilter::WARN);
+    // tracing's own parser reads an empty name as `error`.
+    match name.to_ascii_lowercase().as_str() {
+        "off" => Ok(LevelFilter::OFF),
+        "error" => Ok(LevelFilter::ERROR),
+        "warn" | "warning" => Ok(LevelFilter::WARN),
+        "info" => Ok(LevelFilter::INFO),
+        "debug" => Ok(LevelFilter::DEBUG),
+        "trace" => Ok(LevelFilter::TRACE),
+        _ => Err(Error::custom(format!(
+            "unknown level {name:?}: expected off, error, warn, info, debug or trace"
+        ))),
     }
-    name.parse().map_err(|_| {
-        let expected = "off, error, warn, info, debug or trace";
-        Error::custom(format!("unknown level {name:?}: expected {expected}"))
-    })
 }
 
 /// Only the first call in a process has an effect.

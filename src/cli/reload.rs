@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use anyhow::ensure;
 use serde_json::{Map, Value};
 use tokio::{signal::unix::Signal, task::spawn_blocking, time::timeout};
 use toml::Table;
@@ -119,6 +120,12 @@ impl Reloader {
             true => self.current.file_text.clone(),
             false => self.args.read_file()?,
         };
+        // A failed `generate > baton.toml` would otherwise remove the fleet and every key.
+        let was_emptied = text.trim().is_empty() && !self.current.file_text.trim().is_empty();
+        ensure!(
+            !was_emptied,
+            "the file is now empty; if that is meant, leave a comment in it"
+        );
         let next = self.args.load_over(text)?;
         self.credential_files = next.config.credential_files().map(Into::into).collect();
         // This is the last step that can refuse.
@@ -168,9 +175,11 @@ fn needing_restart(old: &Table, new: &Table) -> Vec<String> {
         _ if old.get(*key) == new.get(*key) => false,
         "instances" | "log.level" => false,
         "tls.admin" | "auth.trtllm_key" | "auth.trtllm_key_file" => true,
+        // These can be replaced, but not added or taken away.
+        key if key.starts_with("tls.") || key.starts_with("auth.engine_key") => {
+            old.contains_key(key) != new.contains_key(key)
+        }
         key if key.starts_with("auth.") => false,
-        // A certificate can be replaced, but not added or taken away.
-        key if key.starts_with("tls.") => old.contains_key(key) != new.contains_key(key),
         key => settings.get(key).is_none(),
     };
     keys.into_iter().filter(is_stale).cloned().collect()

@@ -1,11 +1,17 @@
 //! `baton serve`: runs the router until a signal stops it.
 
-use std::{io, process::ExitCode};
+use std::{
+    io,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{info, warn};
 
 use super::{ConfigArgs, Router, logging, reload::Reloader};
+
+const ECHO: Duration = Duration::from_millis(50);
 
 const EXAMPLES: &str = "\
 Flags beat BATON_* variables, which beat the file. In a variable, separate a list by spaces.
@@ -60,6 +66,15 @@ impl StopSignals {
         }
     }
 
+    /// Wrappers such as `timeout` signal the process and then its group, which is one request.
+    async fn again(&mut self) {
+        let first = Instant::now();
+        self.next().await;
+        while first.elapsed() < ECHO {
+            self.next().await;
+        }
+    }
+
     async fn end(mut self, mut router: Router) -> anyhow::Result<ExitCode> {
         tokio::select! {
             () = self.next() => {}
@@ -71,7 +86,7 @@ impl StopSignals {
                 info!("stopped");
                 Ok(ExitCode::SUCCESS)
             }
-            () = self.next() => {
+            () = self.again() => {
                 warn!("exiting at once");
                 Ok(ExitCode::FAILURE)
             }

@@ -146,8 +146,11 @@ fn in_plain_words(message: &str) -> String {
             "table, expected [[a list]]",
         ),
         ("expected a sequence", "expected a list"),
-        ("expected struct", "expected a table for"),
+        ("parsable string", "a size such as \"64 MiB\""),
     ];
+    if let Some((found, _type_name)) = message.split_once("expected struct ") {
+        return format!("{found}expected a table");
+    }
     let reword = |message: String, (theirs, ours)| message.replace(theirs, ours);
     wording.into_iter().fold(message.to_owned(), reword)
 }
@@ -176,6 +179,8 @@ mod tests {
             ("[retry]\n\nbudget = nan", "line 3: retry.budget", "from 0"),
             ("[limits]\nnesting = -1", "line 2: limits.nest", "whole"),
             ("[tls]\ncert_file = 'c'", "line 2: tls.cert_file", "tls"),
+            ("limits.body = 'lots'", "line 1: limits.body", "64 MiB"),
+            ("log.level = ''", "line 1: log.level", "debug or trace"),
             ("a = 1\nb = \n", "line 2: bad TOML", "expected"),
             (&second("h:1", "h"), "instances[1]", "no port"),
             (&second("id = 'a'", ""), "line 5: instances[1]", "an id"),

@@ -76,6 +76,7 @@ mod pem {
     };
 
     use super::{super::text::read_text, TlsConfig};
+    use crate::dispatch::crypto_provider;
 
     impl TlsConfig {
         /// None when the listeners are plain.
@@ -83,7 +84,8 @@ mod pem {
             let (Some(cert), Some(key)) = (&self.cert_file, &self.key_file) else {
                 return Ok(None);
             };
-            let mut config = ServerConfig::builder()
+            let mut config = ServerConfig::builder_with_provider(crypto_provider())
+                .with_safe_default_protocol_versions()?
                 .with_no_client_auth()
                 .with_single_cert(certificates(cert)?, private_key(key)?)
                 .with_context(|| mismatch(cert, key))?;
@@ -105,7 +107,9 @@ mod pem {
             } else {
                 roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
             }
-            let builder = ClientConfig::builder().with_root_certificates(roots);
+            let builder = ClientConfig::builder_with_provider(crypto_provider())
+                .with_safe_default_protocol_versions()?
+                .with_root_certificates(roots);
             let (Some(cert), Some(key)) = (&self.engine_cert_file, &self.engine_key_file) else {
                 return Ok(Some(builder.with_no_client_auth()));
             };

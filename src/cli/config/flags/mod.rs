@@ -129,7 +129,8 @@ impl ConfigArgs {
 
     fn add_settings(&mut self, origin: &str, text: &str) -> anyhow::Result<()> {
         for setting in split_settings(text) {
-            let Some((key, value)) = setting.split_once('=') else {
+            let parts = setting.trim().split_once('=');
+            let Some((key, value)) = parts.filter(|(key, _)| !key.is_empty()) else {
                 bail!("{origin}: expected KEY=VALUE, such as timeouts.connect=1s");
             };
             let value = value.trim();

@@ -195,7 +195,7 @@ const SECURITY: &[Flag] = &[
         variable: "BATON_ALLOW_OPEN_ADMIN",
         value_name: "BOOL",
         kind: Kind::Switch("auth.allow_open_admin"),
-        help: "Allow those without a token beyond loopback, on a trusted network",
+        help: "With no token, open the whole admin API beyond loopback (trusted networks only)",
     },
     Flag {
         name: "engine-key",
