@@ -217,19 +217,21 @@ async fn follow_fleet(hub: Weak<Hub>, mut changes: watch::Receiver<u64>) {
     }
 }
 
-async fn slide_window(hub: Weak<Hub>) -> Option<()> {
+async fn slide_window(hub: Weak<Hub>) {
     let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + TICK, TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        let hub = hub.upgrade()?;
-        let window = hub.window.as_ref()?;
-        // A reader on another thread may hold the window for a while, and the runtime must not wait.
-        if let Some(mut window) = window.try_lock() {
-            window.tick(&hub, &hub.look());
-        } else {
-            ticks.reset_after(Duration::from_millis(5));
-        }
+        let Some(hub) = hub.upgrade().filter(|hub| hub.window.is_some()) else {
+            return;
+        };
+        // The work grows with the fleet, and a reader may be holding the window.
+        let tick = move || {
+            if let Some(window) = &hub.window {
+                window.lock().tick(&hub, &hub.look());
+            }
+        };
+        _ = tokio::task::spawn_blocking(tick).await;
     }
 }
 

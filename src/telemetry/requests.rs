@@ -52,6 +52,8 @@ pub struct RequestFilter {
     pub model: Option<String>,
     /// An instance that served any of the request's legs.
     pub instance: Option<String>,
+    /// The client's own `x-request-id`, which several requests may share.
+    pub client_id: Option<String>,
 }
 
 impl RequestFilter {
@@ -59,6 +61,7 @@ impl RequestFilter {
         let served_by = |id| timeline.legs().any(|(_, leg)| &*leg.target.instance == id);
         (self.statuses.is_empty() || self.statuses.contains(&entry.status(timeline)))
             && (self.model.is_none() || self.model.as_deref() == timeline.model.as_deref())
+            && (self.client_id.is_none() || self.client_id.as_deref() == entry.client_id.as_deref())
             && self.instance.as_deref().is_none_or(served_by)
     }
 }

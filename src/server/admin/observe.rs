@@ -86,6 +86,7 @@ struct ListQuery {
     status: Option<String>,
     model: Option<String>,
     instance: Option<String>,
+    client_request_id: Option<String>,
     sort: Option<String>,
     limit: Option<usize>,
 }
@@ -102,6 +103,7 @@ async fn list(
             .collect::<Result<_, _>>()?,
         model: parse("model", query.model)?,
         instance: parse("instance", query.instance)?,
+        client_id: parse("client_request_id", query.client_request_id)?,
     };
     let order = parse("sort", query.sort)?.unwrap_or_default();
     let limit = query.limit.unwrap_or(DEFAULT_LIMIT);

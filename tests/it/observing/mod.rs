@@ -2,5 +2,12 @@
 
 mod bounds;
 mod findings;
+mod metrics;
 mod model_fleet;
+mod openapi;
+mod records;
+mod settings;
+mod status;
+#[cfg(feature = "otel")]
+mod traces;
 mod window;

@@ -123,6 +123,8 @@ impl ModelFleet {
 
     /// Evenly spaced streams. It returns while the last ones are still running.
     pub async fn offer(&self, per_second: u64, seconds: u64) {
+        // So that no event ties with the window's tick, which runs on another thread.
+        sleep(ms(3)).await;
         let mut streams = JoinSet::new();
         for _ in 0..per_second * seconds {
             streams.spawn(self.clone().serve());
