@@ -51,7 +51,7 @@ impl Dispatcher {
         &self,
         operation: Operation,
         head: Parts,
-        body: &mut Incoming,
+        body: Incoming,
         record: &Record,
         arrived: Instant,
     ) -> Result<Admitted, Failure> {

@@ -120,14 +120,14 @@ async fn as_seen_from(decode: &Address, listener: SocketAddr) -> io::Result<Sock
 
 impl Dispatcher {
     /// Answers at once, without waiting for P: each call occupies one of D's few threads.
-    pub async fn call_back(&self, token: &str, mut body: Incoming) -> Response<ReplyBody> {
-        match self.accept_callback(token, &mut body).await {
+    pub async fn call_back(&self, token: &str, body: Incoming) -> Response<ReplyBody> {
+        match self.accept_callback(token, body).await {
             Ok(()) => ReplyBody::json(StatusCode::OK, "{}"),
             Err(failure) => error_response(failure.body(), ErrorShape::OpenAi),
         }
     }
 
-    async fn accept_callback(&self, token: &str, body: &mut Incoming) -> Result<(), Failure> {
+    async fn accept_callback(&self, token: &str, body: Incoming) -> Result<(), Failure> {
         let unknown = || {
             Failure::new(
                 Fault::Client,

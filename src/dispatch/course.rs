@@ -48,63 +48,58 @@ impl Course {
     }
 
     pub async fn run(&mut self, sequence: &Sequence) -> Result<Answer, Failure> {
-        let job = self.job.clone();
-        let shared = &job.shared;
+        let shared = &self.job.shared;
         shared.retry_budget.deposit();
-        let prompt = shared
-            .scheduler
-            .prompt(&job.model, sequence.cache_salt(), &sequence.prompt());
-        let mut attempts_left = shared.config.retry.attempts.max(1);
-        let mut reuse = Reuse::Allowed;
-        let mut previous: Option<Failure> = None;
+        let prompt =
+            shared
+                .scheduler
+                .prompt(&self.job.model, sequence.cache_salt(), &sequence.prompt());
+        let mut attempts_left = shared.config.retry.attempts;
+        let mut previous = None;
         loop {
+            attempts_left = attempts_left.saturating_sub(1);
             self.attempts_made += 1;
             let mut attempt = Attempt {
-                job: job.clone(),
+                job: self.job.clone(),
                 sequence: sequence.clone(),
                 number: self.attempts_made,
-                reuse,
+                // A retry is not risked on a connection that may be stale.
+                reuse: if previous.is_none() {
+                    Reuse::Allowed
+                } else {
+                    Reuse::Never
+                },
                 started: Instant::now(),
                 nonce: new_nonce(),
             };
-            let is_last = attempts_left == 1;
-            let failure = match self.prepare(&mut attempt, &prompt, is_last).await {
-                Ok((legs, _))
-                    if previous
-                        .as_ref()
-                        .is_some_and(|failure| returns_to_busy(failure, &legs)) =>
-                {
-                    break;
+            let failure = match (
+                self.prepare(&mut attempt, &prompt, attempts_left == 0)
+                    .await,
+                previous,
+            ) {
+                (Ok((legs, _)), Some(busy)) if returns_to_busy(&busy, &legs) => return Err(busy),
+                // What an engine did explains more than the refusal that it led to.
+                (Err(refusal), Some(cause)) if refusal.fault == Fault::Capacity => {
+                    return Err(cause);
                 }
-                Ok((legs, encoded)) => {
+                (Err(failure), _) => failure,
+                (Ok((legs, encoded)), _) => {
                     self.note(&legs);
                     match plans::follow(&attempt, legs, encoded).await {
                         Ok(answer) => return Ok(answer),
                         Err(failure) => failure,
                     }
                 }
-                // What an engine said explains more than the refusal that its failure led to.
-                Err(refusal)
-                    if previous.is_some()
-                        && refusal.retry == Retry::Never
-                        && refusal.reply.is_none() =>
-                {
-                    break;
-                }
-                Err(failure) => failure,
             };
             self.learn_from(&failure);
-            if failure.retry == Retry::OnNewConnections && reuse == Reuse::Allowed {
-                reuse = Reuse::Never;
-            } else if !is_last && self.may_retry(failure.retry) {
-                attempts_left -= 1;
-            } else {
+            // Losing the keep-alive race is survived even with retries switched off.
+            let has_attempt = attempts_left > 0 || matches!(failure.fault, Fault::Stale(_));
+            if !has_attempt || !self.may_retry(failure.retry) {
                 return Err(failure);
             }
-            job.record.retried(failure.code);
+            self.job.record.retried(failure.code);
             previous = Some(failure);
         }
-        Err(previous.unwrap_or_else(|| Refusal::NoInstances.into()))
     }
 
     /// Tells the registry, and steers later attempts away. One request counts once against an
@@ -118,7 +113,7 @@ impl Course {
                     (partner, Some(Verdict::FailedWith(failed))),
                 ]
             }
-            Fault::Busy(key) => vec![(key, None)],
+            Fault::Busy(key) | Fault::Stale(key) => vec![(key, None)],
             Fault::Client | Fault::Baton | Fault::Capacity | Fault::Preempted | Fault::Operator => {
                 return;
             }
@@ -143,8 +138,8 @@ impl Course {
     fn may_retry(&mut self, retry: Retry) -> bool {
         match retry {
             Retry::Never => false,
-            Retry::Free | Retry::OnNewConnections => true,
-            Retry::Budgeted | Retry::Elsewhere => self.job.shared.retry_budget.withdraw(),
+            Retry::Free => true,
+            Retry::Budgeted => self.job.shared.retry_budget.withdraw(),
             Retry::Alone => {
                 self.shape = Shape::Alone;
                 true

@@ -15,12 +15,14 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     Client,
-    /// Nobody's: a race was lost, or Baton itself fell short.
+    /// No engine's: Baton itself fell short, or met one of its limits.
     Baton,
     /// There is no room or no engine for the request now.
     Capacity,
-    /// An engine's back-pressure, which says nothing of its health.
+    /// An engine's back-pressure. It says nothing of its health, and a retry must go elsewhere.
     Busy(EndpointKey),
+    /// A pooled connection closed just as it was reused, which even a healthy engine causes.
+    Stale(EndpointKey),
     Engine(EndpointKey),
     /// KV did not move, and either side may be the cause.
     Handoff {
@@ -39,10 +41,6 @@ pub enum Retry {
     Budgeted,
     /// No engine did any work, so a retry adds no load.
     Free,
-    /// Budgeted, and only on another endpoint.
-    Elsewhere,
-    /// A pooled connection was stale. This does not use up an attempt.
-    OnNewConnections,
     /// This request cannot be handed off.
     Alone,
 }
@@ -113,9 +111,11 @@ impl Failure {
         match self.fault {
             Fault::Client => Outcome::ClientError,
             Fault::Capacity | Fault::Busy(_) => Outcome::Rejected,
-            Fault::Baton | Fault::Preempted | Fault::Engine(_) | Fault::Handoff { .. } => {
-                Outcome::Failed
-            }
+            Fault::Baton
+            | Fault::Stale(_)
+            | Fault::Preempted
+            | Fault::Engine(_)
+            | Fault::Handoff { .. } => Outcome::Failed,
             Fault::Operator => Outcome::Stopped,
         }
     }

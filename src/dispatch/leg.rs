@@ -146,7 +146,7 @@ impl Leg {
                 partner,
             });
         match cause {
-            Cause::Transport(TransportError::Stale) => (Fault::Baton, Retry::OnNewConnections),
+            Cause::Transport(TransportError::Stale) => (Fault::Stale(key), Retry::Free),
             Cause::Transport(TransportError::Connect(error)) if is_local_shortage(error) => {
                 (Fault::Baton, Retry::Never)
             }
@@ -160,7 +160,7 @@ impl Leg {
                 (Fault::Baton, Retry::Never)
             }
             Cause::Refused(status, _) | Cause::Cut(Cut::Error(status)) => match status.as_u16() {
-                429 | 503 => (Fault::Busy(key), Retry::Elsewhere),
+                429 | 503 => (Fault::Busy(key), Retry::Budgeted),
                 ..=499 | 501 => (Fault::Client, Retry::Never),
                 _ => (either, Retry::Budgeted),
             },

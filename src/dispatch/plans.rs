@@ -1,6 +1,9 @@
 //! The four ways to call an attempt's legs: one alone, P then D, both at once, or D then P.
 
+use std::future::pending;
+
 use bytes::Bytes;
+use tokio::sync::oneshot;
 
 use super::{
     answer::{self, Answer},
@@ -135,7 +138,16 @@ async fn concurrent(attempt: &Attempt, pair: Pair, plan: Concurrent) -> Result<A
 
     let outgoing = prefill.outgoing(with_encoded(to_prefill, protocol.engine(), &pair.encoded));
     let owned = attempt.clone();
+    // A P that can finish before D joins would hold its KV for minutes if D never did.
+    let (tell_sent, decode_sent) = (!plan.answers_after_transfer)
+        .then(oneshot::channel::<()>)
+        .unzip();
     let mut prefill = Prefill::running(prefill, None, async move {
+        if let Some(decode_sent) = decode_sent
+            && decode_sent.await.is_err()
+        {
+            return pending().await;
+        }
         let reply = owned
             .within(Phase::FirstToken, owned.fetch(outgoing))
             .await?;
@@ -147,7 +159,12 @@ async fn concurrent(attempt: &Attempt, pair: Pair, plan: Concurrent) -> Result<A
     });
     prefill.answers_after_transfer = plan.answers_after_transfer;
     prefill.is_awaited = PrefillDetails::are_awaited(protocol, &attempt.sequence);
-    answer::open(attempt, decode, to_decode, prefill, || {}).await
+    let on_sent = || {
+        if let Some(sender) = tell_sent {
+            let _ = sender.send(());
+        }
+    };
+    answer::open(attempt, decode, to_decode, prefill, on_sent).await
 }
 
 async fn callback(attempt: &Attempt, pair: Pair, plan: Callback) -> Result<Answer, Failure> {

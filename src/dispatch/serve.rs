@@ -2,8 +2,7 @@
 
 use std::time::Instant;
 
-use http::{HeaderValue, Request, Response, StatusCode, header, request::Parts};
-use http_body::Body;
+use http::{HeaderValue, Request, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
 
 use super::{
@@ -18,7 +17,7 @@ use super::{
     now,
     relay::Relay,
     respond::{self, Stop},
-    resume, samples, upload,
+    resume, samples,
 };
 use crate::{
     protocol::{Route, Sequence},
@@ -31,14 +30,13 @@ impl Dispatcher {
         operation: Operation,
         request: Request<Incoming>,
     ) -> Response<ReplyBody> {
-        let (head, mut body) = request.into_parts();
+        let (head, body) = request.into_parts();
         let (route, arrived) = (operation.route(), now());
         // Copied, so that the buffer which the head was read into can go.
         let client_id = head
             .headers
             .get(REQUEST_ID)
             .and_then(|id| HeaderValue::from_bytes(id.as_bytes()).ok());
-        let waits_to_send = head.headers.contains_key(header::EXPECT);
 
         let mut own_id = None;
         let mut response = match self.begin(&head, route, arrived) {
@@ -46,7 +44,7 @@ impl Dispatcher {
                 own_id = HeaderValue::from_str(record.id()).ok();
                 let mut stop = Stop(Box::pin(record.stopped()));
                 match stop
-                    .or(self.admit(operation, head, &mut body, &record, arrived))
+                    .or(self.admit(operation, head, body, &record, arrived))
                     .await
                     .flatten()
                 {
@@ -56,11 +54,6 @@ impl Dispatcher {
             }
             Err(failure) => error_response(failure.body(), route.error_shape()),
         };
-        let is_refused =
-            response.status().is_client_error() && response.status() != StatusCode::REQUEST_TIMEOUT;
-        if is_refused && !waits_to_send && !body.is_end_stream() {
-            self.0.spawn_chore(upload::discard(body));
-        }
         for (name, id) in [
             (REQUEST_ID, client_id.or_else(|| own_id.clone())),
             (BATON_REQUEST_ID, own_id),

@@ -61,7 +61,7 @@ impl Uploads {
         }
     }
 
-    pub async fn read(&self, body: &mut Incoming) -> Result<Bytes, Failure> {
+    pub async fn read(&self, body: Incoming) -> Result<Bytes, Failure> {
         timeout(self.deadline, self.collect(body))
             .await
             .unwrap_or_else(|_| {
@@ -79,7 +79,7 @@ impl Uploads {
     }
 
     /// Bytes count as they arrive, so a client cannot hold room just by announcing a length.
-    async fn collect(&self, body: &mut Incoming) -> Result<Bytes, Failure> {
+    async fn collect(&self, mut body: Incoming) -> Result<Bytes, Failure> {
         let mut upload = Counted {
             bytes: Vec::new(),
             buffered: self.buffered.clone(),
@@ -149,10 +149,4 @@ impl Uploads {
             ),
         )
     }
-}
-
-/// Reads and drops the rest of a refused body. Many clients send all of theirs before they read,
-/// and would see a reset in place of the error.
-pub async fn discard(mut body: Incoming) {
-    while let Some(Ok(_)) = body.frame().await {}
 }

@@ -134,12 +134,8 @@ impl Delivered {
     /// The original's limits on output, strongest first.
     fn limits(&self) -> Vec<(&'static str, u32)> {
         let original = &self.original;
-        let is_unstated = original
-            .request
-            .body
-            .members()
-            .all(|(key, _)| key != b"max_tokens");
-        if original.route() == Route::Completions && is_unstated {
+
+        if original.route() == Route::Completions && original.get("max_tokens").is_none() {
             return vec![("max_tokens", COMPLETIONS_DEFAULT_LIMIT)];
         }
         original
