@@ -1,5 +1,6 @@
 //! Records, statistics, metrics, traces and the admin routes that show them.
 
+mod agreement;
 mod bounds;
 mod findings;
 mod metrics;
