@@ -12,4 +12,4 @@ pub use binary::{Process, baton};
 pub use client::{Call, Http, Pending, Reply};
 pub use fleet::{CHAT, FleetBuilder, TestFleet, chat_body};
 pub use scripted::{Exchange, ScriptedEngine};
-pub use wait::{eventually, within};
+pub use wait::{eventually, use_virtual_time, within};

@@ -132,11 +132,12 @@ impl Exchange {
         self.write(head).await;
     }
 
-    /// Sends one HTTP chunk. An empty one ends the body.
-    pub async fn chunk(&mut self, bytes: impl AsRef<[u8]>) {
+    /// Sends one HTTP chunk, and says whether the router was still there to take it.
+    pub async fn chunk(&mut self, bytes: impl AsRef<[u8]>) -> bool {
         let bytes = bytes.as_ref();
         let size = format!("{:x}\r\n", bytes.len());
-        self.write([size.as_bytes(), bytes, b"\r\n"].concat()).await;
+        let chunk = [size.as_bytes(), bytes, b"\r\n"].concat();
+        self.socket.write_all(&chunk).await.is_ok()
     }
 
     /// Sends a whole stream, one HTTP chunk for each piece.
@@ -145,7 +146,7 @@ impl Exchange {
         for piece in pieces {
             self.chunk(piece).await;
         }
-        self.socket.write_all(b"0\r\n\r\n").await.ok();
+        self.chunk("").await;
     }
 
     /// Waits until the router hangs up.

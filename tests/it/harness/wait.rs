@@ -24,3 +24,15 @@ pub fn eventually(mut holds: impl AsyncFnMut() -> bool) -> impl Future<Output = 
         }
     })
 }
+
+/// Stops the clock of a single-threaded test, and moves it on by a millisecond each time that no
+/// task can run. Waiting then costs little, and a loaded machine cannot make a deadline pass.
+pub fn use_virtual_time() {
+    tokio::time::pause();
+    // Without a timer that is always near, tokio would jump to the next deadline at each socket read.
+    tokio::spawn(async {
+        loop {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    });
+}

@@ -1,1 +1,23 @@
-//! Requests through the router, in good weather and bad.
+//! Requests through the router: every protocol, every route and every fault.
+
+mod cancellation;
+mod chaos;
+mod connections;
+mod deadlines;
+mod encode;
+mod framing;
+mod health;
+mod input;
+mod limits;
+mod load;
+mod pinning;
+mod protocols;
+mod ranks;
+mod readiness;
+mod responses;
+mod resume;
+mod retries;
+mod routes;
+mod samples;
+mod scenario;
+mod simulator;
