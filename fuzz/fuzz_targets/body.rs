@@ -1,7 +1,7 @@
 //! The body scanner and splicer against `serde_json`, and everything that reads a request.
 #![no_main]
 
-use baton::{
+use baton_fuzz::{
     protocol::{Request, Route, Samples, Sequence, continuation::Delivered, encode},
     wire::{Edits, Object},
 };

@@ -1,7 +1,7 @@
 //! The SSE framer across any split, and everything that reads or rewrites an event.
 #![no_main]
 
-use baton::{
+use baton_fuzz::{
     protocol::{Request, Route, continuation::Delivered, merge::Merger, read_event},
     wire::{SseFramer, sse_events},
 };

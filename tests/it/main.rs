@@ -3,6 +3,7 @@
 mod clusters;
 mod dashboard;
 pub mod harness;
+mod layering;
 mod observing;
 mod operating;
 mod real;

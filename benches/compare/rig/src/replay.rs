@@ -1,0 +1,67 @@
+//! An open loop: requests arrive when a Mooncake trace says, whatever the router does.
+
+use std::{path::PathBuf, time::Duration};
+
+use serde::Deserialize;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
+
+use crate::{
+    Result,
+    client::{Chat, http, summary, words},
+    prefix_cache::{BLOCK_BYTES, BYTES_PER_TOKEN},
+};
+
+#[derive(Deserialize)]
+pub struct Options {
+    port: u16,
+    trace: PathBuf,
+    count: usize,
+    /// Arrivals, as a multiple of the recorded rate.
+    rate: f64,
+    /// How many times faster than life the engines run. Times are reported in their seconds.
+    speed: f64,
+}
+
+#[derive(Deserialize)]
+struct Row {
+    timestamp: f64,
+    input_length: usize,
+    output_length: usize,
+    hash_ids: Vec<u64>,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let Options {
+        port, rate, speed, ..
+    } = options;
+    let mut arrivals = Vec::new();
+    for line in std::fs::read_to_string(&options.trace)?
+        .lines()
+        .take(options.count)
+    {
+        let row: Row = serde_json::from_str(line)?;
+        let mut text: String = row
+            .hash_ids
+            .iter()
+            .map(|&id| words(id + 1, BLOCK_BYTES))
+            .collect();
+        text.truncate(row.input_length * BYTES_PER_TOKEN);
+        arrivals.push((
+            row.timestamp / 1000.0,
+            Chat::new(&text, row.output_length.max(1)),
+        ));
+    }
+    let origin = arrivals.first().ok_or("the trace is empty")?.0;
+    let (http, start) = (http(), Instant::now());
+    let mut requests = JoinSet::new();
+    for (at, chat) in arrivals {
+        sleep_until(start + Duration::try_from_secs_f64((at - origin) / rate / speed)?).await;
+        let http = http.clone();
+        requests.spawn(async move { Some(chat.ask(&http, port).await? * speed) });
+    }
+    println!("{}", summary(&requests.join_all().await));
+    Ok(())
+}
