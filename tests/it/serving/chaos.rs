@@ -37,12 +37,11 @@ struct Tally {
     left: u64,
     /// Whole answers whose engine hung. By design they are not retried.
     timed_out: u64,
-    /// Every other request whose client stayed, and that can be retried whole or resumed.
+    /// Streams that were cut after their first token, and are not of a kind that can be resumed.
+    not_resumable: u64,
+    /// Every other request whose client stayed.
     eligible: u64,
     eligible_failed: u64,
-    /// Streams that cannot be resumed.
-    other: u64,
-    other_failed: u64,
     resident_mib: Vec<u64>,
 }
 
@@ -117,9 +116,8 @@ impl Run {
             path != RESPONSES && self.fleet.decode().config().protocol.engine().continues();
         if answer.json["error"]["code"] == "answer_timeout" {
             tally.timed_out += 1;
-        } else if stream && !resumable {
-            tally.other += 1;
-            tally.other_failed += failed;
+        } else if failed > 0 && !resumable && !answer.text().is_empty() {
+            tally.not_resumable += 1;
         } else {
             tally.eligible += 1;
             tally.eligible_failed += failed;
