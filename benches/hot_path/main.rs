@@ -1,3 +1,6 @@
 //! Benchmarks of the work done for every request.
 
-fn main() {}
+mod schedule;
+
+criterion::criterion_group!(benches, schedule::benches);
+criterion::criterion_main!(benches);

@@ -54,6 +54,8 @@ pub(super) struct Receipt {
 pub(super) struct Matches {
     by_slot: Vec<u32>,
     pub longest: u32,
+    /// The longest match again, if several endpoints hold it.
+    pub popular: u32,
 }
 
 impl Matches {
@@ -62,7 +64,10 @@ impl Matches {
     }
 
     fn credit(&mut self, holders: &Holders, tokens: u32) {
-        self.longest = self.longest.max(tokens);
+        if tokens > self.longest {
+            self.longest = tokens;
+            self.popular = if holders.len() > 1 { tokens } else { 0 };
+        }
         for holder in holders {
             self.by_slot[holder.slot] = self.by_slot[holder.slot].max(tokens);
         }
@@ -105,7 +110,7 @@ impl PrefixIndex {
 
     pub fn look_up(&self, prompt: Option<&Fingerprint>, matches: &mut Matches) {
         matches.by_slot.clear();
-        matches.longest = 0;
+        (matches.longest, matches.popular) = (0, 0);
         let Some(prompt) = prompt else { return };
         matches.by_slot.resize(self.caches.len(), 0);
 

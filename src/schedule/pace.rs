@@ -11,8 +11,8 @@ pub(super) const BATCH: f64 = 8192.0;
 const WINDOW: f64 = 2.0 * BATCH;
 /// A prompt too large for the window goes when this little is left ahead of it.
 const LEAD: f64 = 1024.0;
-/// The lead grows by this share of the waiting work: a long queue needs full batches most.
-const LEAD_PER_WAITING: f64 = 0.04;
+/// With this much waiting, full batches matter more than order, and the lead is a whole window.
+const DEEP_QUEUE: f64 = 32.0 * BATCH;
 /// The lead always covers the time it takes a request to reach its engine.
 const TRANSIT_SECONDS: f64 = 0.005;
 /// The context length at which attention costs as much as the rest of a dense model.
@@ -144,7 +144,7 @@ impl Pace {
 
     /// Whether `work` should go now, behind `backlog`, while `waiting` is held for this endpoint.
     pub fn window_admits(&self, work: f64, backlog: f64, waiting: f64) -> bool {
-        let lead = (LEAD + waiting * LEAD_PER_WAITING)
+        let lead = (LEAD + WINDOW * (waiting / DEEP_QUEUE).powi(2))
             .min(WINDOW)
             .max(self.speed * TRANSIT_SECONDS);
         // Only an overlap can show whether the engine works in parallel.

@@ -146,6 +146,8 @@ impl Outlook<'_> {
         let new_text = f64::from(self.tokens.saturating_sub(self.matches.longest));
         let eviction =
             new_text * self.index.fill(candidate.key.slot()) / fullest_cache.max(f64::MIN_POSITIVE);
-        time + (miss_weight - 1.0) * own + miss_weight * crowd + eviction
+        // One more copy of a popular prefix is no waste: later requests will use it.
+        let waste = own.min(prefill_work(self.tokens, self.matches.popular));
+        time + (miss_weight - 1.0) * waste + miss_weight * crowd + eviction
     }
 }
