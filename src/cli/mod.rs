@@ -7,6 +7,7 @@ mod credentials;
 mod demo;
 pub mod logging;
 mod reload;
+mod replay;
 mod router;
 pub mod serve;
 mod sim;
@@ -42,6 +43,8 @@ enum Command {
     Check(check::Args),
     /// Show a running router's fleet, figures and findings
     Status(status::Args),
+    /// Replay a trace against a URL, or against simulated fleets in virtual time
+    Replay(replay::Args),
     /// Run one simulated engine, to try a deployment without a GPU
     Sim(sim::Args),
     /// Print a completion script for a shell
@@ -55,6 +58,7 @@ impl Command {
             Self::Demo(args) => demo::run(args).await,
             Self::Check(args) => check::run(args).await,
             Self::Status(args) => status::run(args).await,
+            Self::Replay(args) => replay::run(args).await,
             Self::Sim(args) => sim::run(args).await,
             Self::Completions(args) => completions::run(args),
         }

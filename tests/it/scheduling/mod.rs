@@ -5,5 +5,6 @@ mod interleavings;
 mod leases;
 mod placement;
 mod queue;
+mod replay;
 mod replicas;
 mod rig;

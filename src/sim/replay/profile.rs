@@ -1,0 +1,164 @@
+//! The assumptions behind a simulated engine's timing.
+
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+/// The share of a decode step that drafting and checking one more token adds.
+const DRAFT_COST: f64 = 0.1;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Quantization {
+    #[default]
+    Fp16,
+    Int8,
+    Int4,
+}
+
+/// Factors relative to `fp16`.
+struct Scaling {
+    compute: f64,
+    weight_reads: f64,
+    /// Smaller weights leave more memory for KV.
+    capacity: f64,
+}
+
+impl Quantization {
+    fn scaling(self) -> Scaling {
+        let (compute, weight_reads, capacity) = match self {
+            Self::Fp16 => (1.0, 1.0, 1.0),
+            Self::Int8 => (0.7, 0.6, 1.45),
+            // Only the weights are small: the arithmetic stays 16-bit.
+            Self::Int4 => (1.0, 0.4, 1.65),
+        };
+        Scaling {
+            compute,
+            weight_reads,
+            capacity,
+        }
+    }
+}
+
+/// The defaults are a rough model of a dense 70B model on four H100s. Times are in seconds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Profile {
+    pub prefill_step_seconds: f64,
+    pub prefill_tokens_per_second: f64,
+    /// Times the square of a prompt's length.
+    pub attention_seconds: f64,
+    /// The prompt tokens in one step. With 0, a step is one whole prompt.
+    pub batch_tokens: u32,
+    pub cache_tokens: u32,
+    pub decode_step_seconds: f64,
+    /// Added to a step for each token of KV in use.
+    pub kv_read_seconds: f64,
+    pub kv_tokens: u32,
+    /// For each leg to reach its engine.
+    pub network_seconds: f64,
+    pub quantization: Quantization,
+    pub speculation_depth: u8,
+    pub acceptance_rate: f64,
+    /// Speed factors for the first instances that prefill. The rest have 1.
+    pub prefill_speeds: Vec<f64>,
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self {
+            prefill_step_seconds: 0.02,
+            prefill_tokens_per_second: 14_286.0,
+            attention_seconds: 6.5e-10,
+            batch_tokens: 8192,
+            cache_tokens: 2_000_000,
+            decode_step_seconds: 0.012,
+            kv_read_seconds: 3.28e-8,
+            kv_tokens: 490_000,
+            network_seconds: 0.005,
+            quantization: Quantization::Fp16,
+            speculation_depth: 0,
+            acceptance_rate: 0.7,
+            prefill_speeds: Vec::new(),
+        }
+    }
+}
+
+impl Profile {
+    /// The error names the key and its range.
+    pub fn validate(&self) -> Result<(), String> {
+        let ranges: [(&str, f64, RangeInclusive<f64>); 9] = [
+            (
+                "prefill_step_seconds",
+                self.prefill_step_seconds,
+                0.0..=10.0,
+            ),
+            (
+                "prefill_tokens_per_second",
+                self.prefill_tokens_per_second,
+                10.0..=1e9,
+            ),
+            ("attention_seconds", self.attention_seconds, 0.0..=1e-6),
+            ("decode_step_seconds", self.decode_step_seconds, 1e-6..=10.0),
+            ("kv_read_seconds", self.kv_read_seconds, 0.0..=1e-4),
+            ("kv_tokens", self.kv_tokens.into(), 1.0..=u32::MAX.into()),
+            ("network_seconds", self.network_seconds, 0.0..=10.0),
+            (
+                "speculation_depth",
+                self.speculation_depth.into(),
+                0.0..=8.0,
+            ),
+            ("acceptance_rate", self.acceptance_rate, 0.0..=1.0),
+        ];
+        let speeds = self
+            .prefill_speeds
+            .iter()
+            .map(|&speed| ("prefill_speeds", speed, 0.01..=100.0));
+        match ranges
+            .into_iter()
+            .chain(speeds)
+            .find(|(_, value, range)| !range.contains(value))
+        {
+            Some((key, value, range)) => Err(format!(
+                "bad {key} {value}: expected a number from {} to {}",
+                range.start(),
+                range.end()
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The time to compute a prompt from token `from` up to token `to`.
+    pub(super) fn prefill_seconds(&self, from: u32, to: u32) -> f64 {
+        let (from, to) = (f64::from(from), f64::from(to));
+        (to - from) / self.prefill_tokens_per_second * self.quantization.scaling().compute
+            + (to * to - from * from) * self.attention_seconds
+    }
+
+    /// The fixed cost of a step, which is mostly reading the weights.
+    pub(super) fn step_seconds(&self, prefills: bool) -> f64 {
+        let seconds = if prefills {
+            self.prefill_step_seconds
+        } else {
+            self.decode_step_seconds
+        };
+        seconds * self.quantization.scaling().weight_reads
+    }
+
+    /// What decoding adds to a step while `kv` tokens are in use.
+    pub(super) fn decode_seconds(&self, kv: u64) -> f64 {
+        let reads = kv as f64 * self.kv_read_seconds;
+        reads + (self.step_seconds(false) + reads) * DRAFT_COST * f64::from(self.speculation_depth)
+    }
+
+    /// A drafted token counts only if all before it were accepted.
+    pub(super) fn tokens_per_step(&self) -> f64 {
+        (0..=self.speculation_depth)
+            .map(|depth| self.acceptance_rate.powi(depth.into()))
+            .sum()
+    }
+
+    pub(super) fn capacity(&self, tokens_at_fp16: u32) -> u64 {
+        (f64::from(tokens_at_fp16) * self.quantization.scaling().capacity) as u64
+    }
+}

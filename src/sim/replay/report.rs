@@ -1,0 +1,145 @@
+//! The runs of one replay, side by side.
+
+use std::{fmt, iter};
+
+use comfy_table::{CellAlignment, Table, presets};
+use serde::Serialize;
+
+use super::{Profile, Summary, Targets};
+use crate::schedule::Policy;
+
+pub(super) const COLUMNS: [&str; 12] = [
+    "Fleet",
+    "Policy",
+    "Rate",
+    "Mean TTFT",
+    "p50",
+    "p99",
+    "ITL",
+    "In target",
+    "Cache hits",
+    "Req/s",
+    "Tokens/s",
+    "Failed",
+];
+/// The columns before this one hold words, and the rest figures.
+const FIRST_FIGURE: usize = 2;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Run {
+    /// A simulated fleet's layout, or the URL of a live one.
+    pub fleet: String,
+    /// Unknown for a live fleet.
+    pub policy: Option<Policy>,
+    pub rate: f64,
+    #[serde(flatten)]
+    pub summary: Summary,
+}
+
+impl Run {
+    pub(super) fn label(&self) -> String {
+        let policy = self
+            .policy
+            .map_or_else(String::new, |policy| format!(" {policy}"));
+        format!("{}{policy} at rate {}", self.fleet, self.rate)
+    }
+
+    pub(super) fn cells(&self) -> [String; COLUMNS.len()] {
+        let figures = &self.summary;
+        let or_dash = |figure: Option<String>| figure.unwrap_or_else(|| "-".to_owned());
+        let seconds = |time: Option<f64>| or_dash(time.map(|time| format!("{time:.2} s")));
+        let percent = |share: f64| format!("{:.1}%", share * 100.0);
+        [
+            self.fleet.clone(),
+            or_dash(self.policy.map(|policy| policy.to_string())),
+            self.rate.to_string(),
+            seconds(figures.mean_ttft_seconds),
+            seconds(figures.p50_ttft_seconds),
+            seconds(figures.p99_ttft_seconds),
+            or_dash(
+                figures
+                    .mean_itl_seconds
+                    .map(|time| format!("{:.0} ms", time * 1000.0)),
+            ),
+            percent(figures.within_target),
+            or_dash(figures.cache_hits.map(percent)),
+            format!("{:.2}", figures.requests_per_second),
+            format!("{:.0}", figures.output_tokens_per_second),
+            figures.failed.to_string(),
+        ]
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    pub trace: String,
+    pub requests: usize,
+    pub simulated: bool,
+    pub profile: Option<Profile>,
+    pub targets: Targets,
+    pub runs: Vec<Run>,
+    /// The winner for each policy and rate, after a search.
+    pub best_splits: Vec<Run>,
+}
+
+impl Report {
+    /// The best fleet has the most requests within the target, then the least mean time to first token.
+    pub fn name_best_splits(&mut self) {
+        let merit = |run: &Run| {
+            (
+                run.summary.within_target,
+                -run.summary.mean_ttft_seconds.unwrap_or(f64::MAX),
+            )
+        };
+        for run in &self.runs {
+            match self
+                .best_splits
+                .iter_mut()
+                .find(|best| (best.policy, best.rate) == (run.policy, run.rate))
+            {
+                Some(best) if merit(run) > merit(best) => best.clone_from(run),
+                Some(_) => {}
+                None => self.best_splits.push(run.clone()),
+            }
+        }
+    }
+
+    pub(super) fn heading(&self) -> String {
+        let kind = if self.simulated { "Simulated" } else { "Live" };
+        format!(
+            "{kind} replay of {} requests from {}",
+            self.requests, self.trace
+        )
+    }
+
+    pub(super) fn notes(&self) -> impl Iterator<Item = String> {
+        let Targets {
+            ttft_seconds,
+            itl_seconds,
+        } = self.targets;
+        let target = format!(
+            "In target: the first token (TTFT) within {ttft_seconds} s, then at most {:.0} ms between tokens (ITL).",
+            itl_seconds * 1000.0
+        );
+        iter::once(target).chain(
+            self.best_splits
+                .iter()
+                .map(|best| format!("Best split: {}.", best.label())),
+        )
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut table = Table::new();
+        table
+            .load_preset(presets::NOTHING)
+            .set_header(COLUMNS)
+            .add_rows(self.runs.iter().map(Run::cells));
+        for column in table.column_iter_mut().skip(FIRST_FIGURE) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+        writeln!(f, "{}\n\n{}\n", self.heading(), table.trim_fmt())?;
+        self.notes().try_for_each(|note| writeln!(f, "{note}"))
+    }
+}

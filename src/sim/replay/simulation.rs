@@ -1,0 +1,368 @@
+//! Plays a trace through real schedulers and simulated engines, in virtual time.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BinaryHeap, HashMap},
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    task::{Context, Poll, Wake, Waker},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use super::{
+    Layout, Profile, Trace,
+    engine::{Engine, Part, Progress},
+    summary::{Served, Summary, Targets},
+    trace::Request,
+};
+use crate::{
+    fleet::{Address, EngineGauges, HealthConfig, InstanceSpec, Probe, Registry, Source, Verdict},
+    protocol::{PromptPart, Protocol, Usage},
+    schedule::{
+        Admission, Demand, Lease, Legs, Placement, Scheduler, SchedulerConfig, Settings, Ticket,
+    },
+};
+
+const MODEL: &str = "replay";
+/// Replicas exchange their state on every this many ticks.
+const TICKS_PER_EXCHANGE: u64 = 4;
+
+/// One simulated run. The same scenario and trace always give the same figures.
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub layout: Layout,
+    pub profile: Profile,
+    pub settings: Settings,
+    /// A multiple of the trace's own arrival rate.
+    pub rate: f64,
+    /// Routers that take requests in turn, and share their state.
+    pub replicas: usize,
+}
+
+impl Scenario {
+    /// Calls `on_arrival` for each request.
+    pub fn run(&self, trace: &Trace, targets: Targets, mut on_arrival: impl FnMut()) -> Summary {
+        let mut simulation = Simulation::new(self, trace.requests());
+        simulation.plan(0.0, Event::Arrival(0));
+        while let Some(Reverse((nanos, _, event))) = simulation.events.pop() {
+            simulation.nanos.store(nanos, Relaxed);
+            if matches!(event, Event::Arrival(_)) {
+                on_arrival();
+            }
+            simulation.handle(event);
+            simulation.collect_placements();
+        }
+        Summary::of(&simulation.served, trace.request_count(), targets)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Event {
+    Arrival(usize),
+    LegLands {
+        id: usize,
+        engine: usize,
+        part: Part,
+    },
+    StepEnds(usize),
+    WaitEnds(usize),
+    Tick,
+}
+
+/// A request that has been placed.
+struct Running {
+    prefill: Option<Lease>,
+    answer: Lease,
+    cached: u32,
+    first_token: f64,
+}
+
+/// Notes that a ticket has been answered.
+struct TicketWaker {
+    id: usize,
+    woken: Arc<Mutex<Vec<usize>>>,
+}
+
+impl Wake for TicketWaker {
+    fn wake(self: Arc<Self>) {
+        self.woken.lock().push(self.id);
+    }
+}
+
+struct Simulation<'a> {
+    scenario: &'a Scenario,
+    requests: &'a [Request],
+    routers: Vec<Scheduler>,
+    /// In the order of the routers' slots.
+    engines: Vec<Engine<'a>>,
+    start: Instant,
+    nanos: Arc<AtomicU64>,
+    /// By time, then in the order planned.
+    events: BinaryHeap<Reverse<(u64, u64, Event)>>,
+    planned: u64,
+    /// The count of ticks, while they run.
+    ticks: Option<u64>,
+    tickets: BTreeMap<usize, Ticket>,
+    woken: Arc<Mutex<Vec<usize>>>,
+    running: HashMap<usize, Running>,
+    served: Vec<Served>,
+}
+
+impl<'a> Simulation<'a> {
+    fn new(scenario: &'a Scenario, requests: &'a [Request]) -> Self {
+        let profile = &scenario.profile;
+        let speeds = profile
+            .prefill_speeds
+            .iter()
+            .copied()
+            .chain(std::iter::repeat(1.0));
+        let engines = scenario
+            .layout
+            .roles()
+            .zip(speeds)
+            .map(|(role, speed)| Engine::new(profile, role, speed));
+        let mut simulation = Self {
+            scenario,
+            requests,
+            routers: Vec::new(),
+            engines: engines.collect(),
+            start: Instant::now(),
+            nanos: Arc::default(),
+            events: BinaryHeap::new(),
+            planned: 0,
+            ticks: None,
+            tickets: BTreeMap::new(),
+            woken: Arc::default(),
+            running: HashMap::new(),
+            served: Vec::new(),
+        };
+        simulation.routers = (0..scenario.replicas.max(1) as u64)
+            .map(|seed| simulation.router(seed))
+            .collect();
+        simulation
+    }
+
+    fn router(&self, seed: u64) -> Scheduler {
+        let mut registry = Registry::new(HealthConfig::default(), Some(Protocol::VllmNixl));
+        for (number, (role, engine)) in self.scenario.layout.roles().zip(&self.engines).enumerate()
+        {
+            let id = format!("{role}-{number}");
+            let address = Address::new(false, &id, 8000).expect("the name is a valid host");
+            let mut spec = InstanceSpec::new(
+                id.parse().expect("the name is a valid id"),
+                role,
+                vec![address.clone().into()],
+            );
+            spec.models.push(MODEL.into());
+            registry
+                .register(spec, Source::Config)
+                .expect("the id is new");
+            registry.probed(&id, &address, &Probe::Passed, self.start);
+            let gauges = EngineGauges {
+                kv_capacity: Some(engine.reported_capacity),
+                ..EngineGauges::default()
+            };
+            registry.scraped(&id, &address, |_| gauges);
+        }
+        let config = SchedulerConfig {
+            settings: self.scenario.settings.clone(),
+            ..SchedulerConfig::default()
+        };
+        let (start, nanos) = (self.start, self.nanos.clone());
+        let clock = Arc::new(move || start + Duration::from_nanos(nanos.load(Relaxed)));
+        let router = Scheduler::new(registry, config, clock, seed);
+        router.keep_journal(self.scenario.replicas > 1);
+        router
+    }
+
+    fn now(&self) -> f64 {
+        self.nanos.load(Relaxed) as f64 / 1e9
+    }
+
+    fn arrival(&self, id: usize) -> f64 {
+        self.requests[id].at / self.scenario.rate
+    }
+
+    fn plan(&mut self, after_seconds: f64, event: Event) {
+        self.planned += 1;
+        let at = self
+            .nanos
+            .load(Relaxed)
+            .saturating_add((after_seconds * 1e9) as u64);
+        self.events.push(Reverse((at, self.planned, event)));
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Arrival(id) => self.arrive(id),
+            Event::LegLands { id, engine, part } => {
+                self.engines[engine].accept(id, &self.requests[id], part);
+                self.start_step(engine);
+            }
+            Event::StepEnds(engine) => {
+                for (id, progress) in self.engines[engine].end_step() {
+                    self.advance(id, progress);
+                }
+                self.start_step(engine);
+            }
+            Event::WaitEnds(id) => drop(self.tickets.remove(&id)),
+            Event::Tick => self.tick(),
+        }
+    }
+
+    fn arrive(&mut self, id: usize) {
+        let (request, router) = (&self.requests[id], &self.routers[id % self.routers.len()]);
+        let prompt = router.prompt(MODEL, &[], &[PromptPart::Text(&request.text())]);
+        let arrived = self.start + Duration::from_nanos(self.nanos.load(Relaxed));
+        let demand = Demand {
+            max_output: Some(request.output),
+            ..Demand::new(MODEL.into(), prompt, arrived)
+        };
+        match router.submit(demand) {
+            Ok(Admission::Placed(placement)) => self.send(id, placement),
+            Ok(Admission::Queued(ticket)) => {
+                self.plan(router.queue_max_wait().as_secs_f64(), Event::WaitEnds(id));
+                self.tickets.insert(id, ticket);
+                self.woken.lock().push(id);
+            }
+            // It counts as failed, like every request that is never served.
+            Err(_) => {}
+        }
+        if id + 1 < self.requests.len() {
+            self.plan(self.arrival(id + 1) - self.now(), Event::Arrival(id + 1));
+        }
+        if self.ticks.is_none() {
+            self.ticks = Some(0);
+            self.plan(Scheduler::TICK.as_secs_f64(), Event::Tick);
+        }
+    }
+
+    fn collect_placements(&mut self) {
+        let woken = std::mem::take(&mut *self.woken.lock());
+        for id in woken {
+            let Some(mut ticket) = self.tickets.remove(&id) else {
+                continue;
+            };
+            let waker = Waker::from(Arc::new(TicketWaker {
+                id,
+                woken: self.woken.clone(),
+            }));
+            match Pin::new(&mut ticket).poll(&mut Context::from_waker(&waker)) {
+                Poll::Ready(Ok(placement)) => self.send(id, placement),
+                Poll::Ready(Err(_)) => {}
+                Poll::Pending => drop(self.tickets.insert(id, ticket)),
+            }
+        }
+    }
+
+    fn send(&mut self, id: usize, placement: Placement) {
+        let (prefill, answer) = match placement.legs {
+            Legs::Alone(lease) => (None, lease),
+            Legs::Pair {
+                prefill, decode, ..
+            } => (Some(prefill), decode),
+        };
+        let (first, part) = prefill
+            .as_ref()
+            .map_or((&answer, Part::Whole), |lease| (lease, Part::Prefill));
+        self.send_leg(id, first.target().key.slot(), part);
+        self.running.insert(
+            id,
+            Running {
+                prefill,
+                answer,
+                cached: 0,
+                first_token: 0.0,
+            },
+        );
+    }
+
+    fn send_leg(&mut self, id: usize, engine: usize, part: Part) {
+        self.plan(
+            self.scenario.profile.network_seconds,
+            Event::LegLands { id, engine, part },
+        );
+    }
+
+    fn start_step(&mut self, engine: usize) {
+        if let Some(seconds) = self.engines[engine].start_step() {
+            self.plan(seconds, Event::StepEnds(engine));
+        }
+    }
+
+    fn advance(&mut self, id: usize, progress: Progress) {
+        let Some(mut running) = self.running.remove(&id) else {
+            return;
+        };
+        let request = &self.requests[id];
+        match progress {
+            Progress::Prefilled { cached } => {
+                running.cached = cached;
+                let usage = Usage {
+                    prompt: Some(request.input),
+                    cached: Some(cached),
+                    completion: None,
+                };
+                running
+                    .prefill
+                    .as_mut()
+                    .unwrap_or(&mut running.answer)
+                    .prefilled(usage);
+                if running.prefill.is_some() {
+                    self.send_leg(id, running.answer.target().key.slot(), Part::Decode);
+                }
+            }
+            Progress::FirstToken => {
+                running.first_token = self.now();
+                if let Some(prefill) = running.prefill.take() {
+                    prefill.finish(Some(Verdict::Served), Usage::default());
+                }
+            }
+            Progress::Finished => {
+                running
+                    .answer
+                    .finish(Some(Verdict::Served), Usage::default());
+                return self.served.push(Served {
+                    arrived: self.arrival(id),
+                    first_token: running.first_token,
+                    finished: self.now(),
+                    input: request.input,
+                    cached: Some(running.cached),
+                    output: request.output,
+                });
+            }
+        }
+        self.running.insert(id, running);
+    }
+
+    /// Ticks stop while the fleet is idle, after one last exchange.
+    fn tick(&mut self) {
+        let is_idle = self.running.is_empty() && self.tickets.is_empty();
+        let count = self.ticks.unwrap_or(0) + 1;
+        if self.routers.len() > 1 && (is_idle || count.is_multiple_of(TICKS_PER_EXCHANGE)) {
+            self.exchange();
+        }
+        self.routers.iter().for_each(Scheduler::tick);
+        self.ticks = (!is_idle).then_some(count);
+        if !is_idle {
+            self.plan(Scheduler::TICK.as_secs_f64(), Event::Tick);
+        }
+    }
+
+    fn exchange(&self) {
+        let loads = Vec::from_iter(self.routers.iter().map(Scheduler::load_snapshot));
+        let journals = Vec::from_iter(self.routers.iter().map(Scheduler::drain_journal));
+        for (own, router) in self.routers.iter().enumerate() {
+            let peers = (0..self.routers.len()).filter(|&peer| peer != own);
+            peers
+                .clone()
+                .for_each(|peer| router.apply_placements(&journals[peer]));
+            router.set_peer_loads(&Vec::from_iter(peers.map(|peer| loads[peer].clone())));
+        }
+    }
+}

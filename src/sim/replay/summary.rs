@@ -1,0 +1,98 @@
+//! The figures of one run.
+
+use serde::Serialize;
+
+/// What a request should meet, in seconds.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Targets {
+    pub ttft_seconds: f64,
+    /// For the mean time between an answer's tokens.
+    pub itl_seconds: f64,
+}
+
+/// A request that got its whole answer. Times are in seconds since the run began.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Served {
+    pub arrived: f64,
+    pub first_token: f64,
+    pub finished: f64,
+    pub input: u32,
+    pub cached: Option<u32>,
+    pub output: u32,
+}
+
+impl Served {
+    fn ttft(&self) -> f64 {
+        self.first_token - self.arrived
+    }
+
+    fn itl(&self) -> Option<f64> {
+        (self.output > 1).then(|| (self.finished - self.first_token) / f64::from(self.output - 1))
+    }
+}
+
+/// Times cover the requests that were served, and are absent if none was.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Summary {
+    pub served: usize,
+    pub failed: usize,
+    pub mean_ttft_seconds: Option<f64>,
+    pub p50_ttft_seconds: Option<f64>,
+    pub p99_ttft_seconds: Option<f64>,
+    pub mean_itl_seconds: Option<f64>,
+    /// The share of all requests that met both targets.
+    pub within_target: f64,
+    /// The share of prompt tokens, where the engines report it.
+    pub cache_hits: Option<f64>,
+    pub requests_per_second: f64,
+    pub output_tokens_per_second: f64,
+    /// Time to first token at each percentile from 0 to 100.
+    #[serde(skip)]
+    pub(super) ttft_percentiles: Vec<f64>,
+}
+
+impl Summary {
+    pub(super) fn of(served: &[Served], sent: usize, targets: Targets) -> Self {
+        let mut ttfts = Vec::from_iter(served.iter().map(Served::ttft));
+        ttfts.sort_by(f64::total_cmp);
+        let percentile = |percent: usize| {
+            ttfts
+                .get(ttfts.len() * percent / 100)
+                .or(ttfts.last())
+                .copied()
+        };
+        let is_within = |one: &&Served| {
+            one.ttft() <= targets.ttft_seconds
+                && one.itl().is_none_or(|itl| itl <= targets.itl_seconds)
+        };
+        let span = served
+            .iter()
+            .map(|one| one.finished)
+            .fold(f64::MIN_POSITIVE, f64::max);
+        Self {
+            served: served.len(),
+            failed: sent - served.len(),
+            mean_ttft_seconds: ratio(ttfts.iter().map(|&ttft| (ttft, 1.0))),
+            p50_ttft_seconds: percentile(50),
+            p99_ttft_seconds: percentile(99),
+            mean_itl_seconds: ratio(served.iter().filter_map(|one| Some((one.itl()?, 1.0)))),
+            within_target: served.iter().filter(is_within).count() as f64 / sent.max(1) as f64,
+            cache_hits: ratio(
+                served
+                    .iter()
+                    .filter_map(|one| Some((one.cached?.into(), one.input.into()))),
+            ),
+            requests_per_second: served.len() as f64 / span,
+            output_tokens_per_second: served
+                .iter()
+                .fold(0.0, |sum, one| sum + f64::from(one.output))
+                / span,
+            ttft_percentiles: (0..=100).filter_map(percentile).collect(),
+        }
+    }
+}
+
+fn ratio(terms: impl Iterator<Item = (f64, f64)>) -> Option<f64> {
+    let (above, below) = terms.fold((0.0, 0.0), |sum, term| (sum.0 + term.0, sum.1 + term.1));
+    (below > 0.0).then(|| above / below)
+}

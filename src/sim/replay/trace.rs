@@ -1,0 +1,175 @@
+//! Traces in Mooncake's JSONL format, and the text that stands for their prompts.
+
+use std::io::{self, BufRead, Read};
+
+use serde::Deserialize;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// The tokens that one of a trace's `hash_ids` stands for.
+pub(super) const BLOCK_TOKENS: u32 = 512;
+const MAX_TOKENS: u32 = 10_000_000;
+const MAX_LINE_BYTES: u64 = 1 << 20;
+const MAX_SPAN_DAYS: f64 = 366.0;
+
+/// Sixty-four words of four bytes, each one token in common vocabularies.
+const WORDS: &[u8; 256] = b" the and for are but not you all any can had her was one our out \
+day get has him his how man new now old see two way who boy did its let put say she too use red \
+big car dog eat far fun got hat hot job key law map net oil pay run sea sit sun ten top war yes";
+
+#[derive(Debug, thiserror::Error)]
+pub enum TraceError {
+    #[error("line {line}: {problem}")]
+    Line { line: usize, problem: String },
+    #[error("it has no requests")]
+    Empty,
+    #[error("it spans more than a year: timestamps should be in milliseconds")]
+    TooLong,
+    #[error(transparent)]
+    Read(#[from] io::Error),
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with timestamp, input_length, output_length and hash_ids")]
+struct Line {
+    timestamp: f64,
+    input_length: u32,
+    output_length: u32,
+    #[serde(default)]
+    hash_ids: Vec<u64>,
+}
+
+impl Line {
+    fn parse(text: &[u8]) -> Result<Self, String> {
+        let line: Self = serde_json::from_slice(text).map_err(|error| match text {
+            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+                "the file is UTF-16: save it as UTF-8".to_owned()
+            }
+            _ => error.to_string().replace(" at line 1 column", " at column"),
+        })?;
+        if line.timestamp < 0.0 {
+            Err("timestamp is negative".to_owned())
+        } else if line.input_length.max(line.output_length) > MAX_TOKENS {
+            Err(format!(
+                "input_length and output_length may be at most {MAX_TOKENS}"
+            ))
+        } else {
+            Ok(line)
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Request {
+    /// In seconds.
+    pub at: f64,
+    pub input: u32,
+    pub output: u32,
+    /// One for each block of the prompt. Each depends on all before it.
+    pub blocks: Vec<u64>,
+}
+
+impl Request {
+    /// Where `ids` end before the prompt does, the rest is text that only `number` has.
+    pub fn new(number: usize, at: f64, input: u32, output: u32, ids: &[u64]) -> Self {
+        let (input, output) = (input.max(1), output.max(1));
+        let mut link = 0;
+        let blocks = (0..input.div_ceil(BLOCK_TOKENS) as usize).map(|block| {
+            let id = ids.get(block).copied().unwrap_or(!(number as u64));
+            link = xxh3_64_with_seed(&id.to_le_bytes(), link);
+            link
+        });
+        Self {
+            at,
+            input,
+            output,
+            blocks: blocks.collect(),
+        }
+    }
+
+    pub fn whole_blocks(&self) -> &[u64] {
+        &self.blocks[..(self.input / BLOCK_TOKENS) as usize]
+    }
+
+    /// Equal blocks give equal words, and none needs escaping in JSON.
+    pub fn text(&self) -> Vec<u8> {
+        let (words, _) = WORDS.as_chunks::<4>();
+        let mut text = vec![[0; 4]; self.input as usize];
+        for (block, &seed) in text.chunks_mut(BLOCK_TOKENS as usize).zip(&self.blocks) {
+            let mut random = fastrand::Rng::with_seed(seed);
+            for phrase in block.chunks_mut(8) {
+                for (word, pick) in phrase.iter_mut().zip(random.u64(..).to_le_bytes()) {
+                    *word = words[usize::from(pick) % words.len()];
+                }
+            }
+        }
+        text.into_flattened()
+    }
+}
+
+/// At least one request, in order of arrival, starting at time zero.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Trace(Vec<Request>);
+
+impl Trace {
+    pub fn read(mut source: impl BufRead) -> Result<Self, TraceError> {
+        let (mut requests, mut buffer) = (Vec::new(), Vec::new());
+        for number in 1.. {
+            buffer.clear();
+            let bad = |problem| TraceError::Line {
+                line: number,
+                problem,
+            };
+            match source
+                .by_ref()
+                .take(MAX_LINE_BYTES)
+                .read_until(b'\n', &mut buffer)? as u64
+            {
+                0 => break,
+                MAX_LINE_BYTES => return Err(bad("it is longer than 1 MiB".to_owned())),
+                _ => {}
+            }
+            let text = buffer
+                .strip_prefix("\u{feff}".as_bytes())
+                .unwrap_or(&buffer)
+                .trim_ascii_end();
+            if !text.is_empty() {
+                let line = Line::parse(text).map_err(bad)?;
+                let at = line.timestamp / 1000.0;
+                requests.push(Request::new(
+                    number,
+                    at,
+                    line.input_length,
+                    line.output_length,
+                    &line.hash_ids,
+                ));
+            }
+        }
+        Self::new(requests)
+    }
+
+    pub(super) fn new(mut requests: Vec<Request>) -> Result<Self, TraceError> {
+        requests.sort_by(|one, other| one.at.total_cmp(&other.at));
+        let start = requests.first().ok_or(TraceError::Empty)?.at;
+        requests.iter_mut().for_each(|request| request.at -= start);
+        if requests
+            .iter()
+            .any(|request| request.at > MAX_SPAN_DAYS * 86_400.0)
+        {
+            return Err(TraceError::TooLong);
+        }
+        Ok(Self(requests))
+    }
+
+    /// At most `count` requests, after the first `skip`.
+    pub fn excerpt(self, skip: usize, count: usize) -> Result<Self, TraceError> {
+        Self::new(self.0.into_iter().skip(skip).take(count).collect())
+    }
+
+    pub fn request_count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(super) fn requests(&self) -> &[Request] {
+        &self.0
+    }
+}

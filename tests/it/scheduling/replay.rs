@@ -1,0 +1,199 @@
+//! Trace replay, and what it shows of the policies on simulated fleets.
+
+use baton::{
+    schedule::{Policy, Settings},
+    sim::replay::{
+        Layout, LiveTarget, Profile, Quantization, Scenario, Summary, Targets, Trace, Workload,
+    },
+};
+use serde_json::Value;
+
+use crate::harness::{TestFleet, baton, within};
+
+const TARGETS: Targets = Targets {
+    ttft_seconds: 5.0,
+    itl_seconds: 0.1,
+};
+const LINE: &str =
+    r#"{"timestamp": 0, "input_length": 1100, "output_length": 40, "hash_ids": [0, 1, 2]}"#;
+
+fn scenario(policy: Policy, rate: f64) -> Scenario {
+    Scenario {
+        layout: "4p2d".parse().unwrap(),
+        profile: Profile::default(),
+        settings: Settings {
+            policy,
+            ..Settings::default()
+        },
+        rate,
+        replicas: 1,
+    }
+}
+
+fn play(scenario: &Scenario, trace: &Trace) -> Summary {
+    scenario.run(trace, TARGETS, || ())
+}
+
+fn read(text: &str) -> Result<Trace, String> {
+    Trace::read(text.as_bytes()).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_trace_with_a_bom_crlf_and_blank_lines_reads_like_a_clean_one() {
+    let clean = read(&format!("{LINE}\n{LINE}\n")).unwrap();
+    assert_eq!(
+        read(&format!("\u{feff}{LINE}\r\n\r\n  \r\n{LINE}")),
+        Ok(clean)
+    );
+}
+
+#[test]
+fn a_bad_line_is_reported_by_its_number() {
+    for (line, cause) in [
+        (r#"{"timestamp": 1}"#.to_owned(), "input_length"),
+        (LINE.replace("1100", "-5"), "-5"),
+        (LINE.replace("1100", "4000000000"), "at most"),
+        ("{".to_owned(), "EOF"),
+    ] {
+        let error = read(&format!("{LINE}\n\n{line}\n")).unwrap_err();
+        assert!(
+            error.starts_with("line 3: ") && error.contains(cause),
+            "{error}"
+        );
+    }
+    assert!(read("\n").unwrap_err().contains("no requests"));
+}
+
+#[test]
+fn a_fleet_is_written_by_its_roles() {
+    let written = |text: &str| text.parse::<Layout>().map(|layout| layout.to_string()).ok();
+    for same in ["8p4d", "8P4D", "8:4", "8p:4d", "4d8p"] {
+        assert_eq!(written(same).as_deref(), Some("8p4d"));
+    }
+    for bad in ["", "8p", "0p4d", "8p4d2", "8p8p4d", "é", "9999h"] {
+        assert_eq!(written(bad), None, "{bad}");
+    }
+}
+
+#[test]
+fn a_lone_request_takes_the_time_that_its_profile_gives() {
+    let trace = read(LINE).unwrap();
+    let with = |profile| {
+        play(
+            &Scenario {
+                profile,
+                ..scenario(Policy::CacheAware, 1.0)
+            },
+            &trace,
+        )
+    };
+    let plain = with(Profile::default());
+    let expected = 2.0 * 0.005 + 0.02 + 1100.0 * 70e-6 + 1100.0 * 1100.0 * 6.5e-10 + 0.012;
+    assert!((plain.mean_ttft_seconds.unwrap() - expected).abs() < 0.001);
+
+    let quantized = with(Profile {
+        quantization: Quantization::Int8,
+        ..Profile::default()
+    });
+    assert!(quantized.mean_ttft_seconds < plain.mean_ttft_seconds);
+    let speculating = |acceptance_rate| {
+        with(Profile {
+            speculation_depth: 4,
+            acceptance_rate,
+            ..Profile::default()
+        })
+    };
+    assert!(speculating(0.8).mean_itl_seconds < plain.mean_itl_seconds);
+    assert!(speculating(0.0).mean_itl_seconds > plain.mean_itl_seconds);
+}
+
+#[test]
+fn cache_aware_is_never_far_behind_the_other_policies() {
+    for (workload, count, prefill_speeds) in [
+        (Workload::Unique, 120, vec![]),
+        (Workload::Unique, 120, vec![0.5]),
+        (Workload::SharedPrompt, 120, vec![]),
+        (Workload::HotPrefix, 360, vec![]),
+    ] {
+        let trace = workload.trace(count).unwrap();
+        let profile = Profile {
+            prefill_speeds,
+            ..Profile::default()
+        };
+        let [round_robin, load_balance, cache_aware] = Policy::ALL.map(|policy| {
+            let scenario = Scenario {
+                profile: profile.clone(),
+                ..scenario(policy, 0.6)
+            };
+            play(&scenario, &trace).mean_ttft_seconds.unwrap()
+        });
+        assert!(
+            cache_aware <= 1.05 * round_robin.min(load_balance),
+            "{workload:?}: {cache_aware} against {load_balance}"
+        );
+    }
+}
+
+#[test]
+fn the_queue_costs_a_batching_engine_under_two_percent_of_its_throughput() {
+    for (workload, count, rate) in [(Workload::Short, 1200, 1.0), (Workload::Unique, 150, 0.4)] {
+        let trace = workload.trace(count).unwrap();
+        let [pushed, held] = [Policy::LoadBalance, Policy::CacheAware].map(|policy| {
+            let profile = Profile {
+                decode_step_seconds: 0.001,
+                kv_read_seconds: 0.0,
+                ..Profile::default()
+            };
+            let overloaded = Scenario {
+                layout: "1p1d".parse().unwrap(),
+                profile,
+                ..scenario(policy, rate)
+            };
+            play(&overloaded, &trace).requests_per_second
+        });
+        assert!(
+            held >= 0.98 * pushed,
+            "{workload:?}: {held} against {pushed}"
+        );
+    }
+}
+
+#[test]
+fn a_run_repeats_exactly_and_replicas_keep_its_cache_hits() {
+    let trace = Workload::Chat.trace(150).unwrap();
+    let one = scenario(Policy::CacheAware, 0.5);
+    let alone = play(&one, &trace);
+    assert_eq!(play(&one, &trace), alone);
+
+    let shared = play(&Scenario { replicas: 3, ..one }, &trace);
+    assert!(shared.cache_hits.unwrap() >= 0.9 * alone.cache_hits.unwrap());
+}
+
+#[tokio::test]
+async fn a_live_replay_gets_every_answer_from_a_router() {
+    let fleet = TestFleet::pair().await;
+    let address = fleet.api.0.to_string().parse().unwrap();
+    let target = LiveTarget::connect(address, None, None).await.unwrap();
+
+    let trace = read(&[LINE; 3].join("\n")).unwrap();
+    let (summary, error) = within(target.run(&trace, 1.0, TARGETS, || ())).await;
+    assert_eq!(summary.served, 3, "{error:?}");
+}
+
+#[tokio::test]
+async fn the_command_finds_a_split_and_writes_json_and_a_page() {
+    let folder = tempfile::tempdir().unwrap();
+    let [trace, page] = ["<b>.jsonl", "report.html"].map(|name| folder.path().join(name));
+    std::fs::write(&trace, LINE).unwrap();
+
+    let mut command = baton(&["replay", "--best-split", "4", "--json", "--html"]);
+    let output = within(command.arg(&page).arg(&trace).output())
+        .await
+        .unwrap();
+
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(report["runs"].as_array().unwrap().len(), 3);
+    assert_eq!(report["best_splits"][0]["served"], 1);
+    let page = std::fs::read_to_string(page).unwrap();
+    assert!(page.contains("<svg") && page.contains("&lt;b&gt;.jsonl") && !page.contains("<b>"));
+}
