@@ -12,6 +12,7 @@ mod router;
 pub mod serve;
 mod sim;
 mod status;
+mod terminal;
 
 use std::{io, process::ExitCode, thread};
 

@@ -7,7 +7,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
 use super::{Ledger, MotorError, MotorEvent, Registration, StateFileError, state_file::StateFile};
 use crate::{
-    fleet::{InstanceId, InstanceSpec, OwnedElsewhere, Registered, Source},
+    fleet::{Instance, InstanceId, InstanceSpec, OwnedElsewhere, Registered, Registry, Source},
     schedule::{Scheduler, Settings, SettingsError},
 };
 
@@ -79,12 +79,13 @@ impl Registrations {
         self.ledger.subscribe()
     }
 
+    /// Another source's instance may be restated, which changes nothing, but not altered.
     pub async fn put(&self, spec: InstanceSpec) -> Result<Registered, RegistrationError> {
         let mut draft = self.draft().await;
         let id = spec.id.clone();
         let owner = self.scheduler.read(|registry| {
             let known = registry.instance(&id).filter(|known| !known.is_draining());
-            known.map(|known| (known.source(), *known.spec() == spec))
+            known.map(|known| (known.source(), restates(&spec, known, registry)))
         });
         match owner {
             None | Some((Source::Api, _)) => {}
@@ -253,4 +254,25 @@ impl Registrations {
                 Err(_) => Err(RegistrationError::ShuttingDown),
             })
     }
+}
+
+/// Whether `spec` says only what holds for `known` already, be it configured or detected.
+fn restates(spec: &InstanceSpec, known: &Instance, registry: &Registry) -> bool {
+    let listed = known.spec();
+    let models = BTreeSet::from_iter(&spec.models);
+    let agrees = registry
+        .endpoints_of(known)
+        .map(|endpoint| endpoint.target())
+        .all(|target| {
+            (models.is_empty() || models.iter().copied().eq(&target.models))
+                && (spec.protocol.is_none() || spec.protocol == target.protocol)
+        });
+    agrees
+        && (spec.role, &spec.endpoints, &spec.group, spec.hourly_price)
+            == (
+                listed.role,
+                &listed.endpoints,
+                &listed.group,
+                listed.hourly_price,
+            )
 }

@@ -21,7 +21,7 @@ use self::{
     report::{Problem, Report},
     trial::Trials,
 };
-use super::{Config, ConfigArgs, Router, Secret, engine_client, logging};
+use super::{Config, ConfigArgs, Router, Secret, engine_client, logging, terminal::inert_json};
 use crate::{
     discovery::StateFile,
     fleet::State,
@@ -56,7 +56,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Err(error) => return Err(error),
     };
     let text = if args.json {
-        serde_json::to_string_pretty(&report)?
+        inert_json(&serde_json::to_string_pretty(&report)?)
     } else {
         report.to_string()
     };

@@ -2,11 +2,13 @@
 
 use std::fmt::{self, Display};
 
-use comfy_table::{Table, presets};
 use serde::Serialize;
 
 use super::{evidence::Handoff, member::Member, trial::Outcome};
-use crate::protocol::Protocol;
+use crate::{
+    cli::terminal::{inert, table},
+    protocol::Protocol,
+};
 
 const MODELS_SHOWN: usize = 3;
 
@@ -107,7 +109,7 @@ impl Display for Report {
         write_table(f, heads, self.requests.iter().map(request_row))?;
         for member in &self.instances {
             for warning in &member.warnings {
-                writeln!(f, "warning: {}: {}", member.id, printable(warning))?;
+                writeln!(f, "warning: {}: {}", member.id, inert(warning))?;
             }
         }
         for Problem {
@@ -116,11 +118,7 @@ impl Display for Report {
             fix,
         } in &self.problems
         {
-            writeln!(
-                f,
-                "problem: {subject}: {}\n    fix: {fix}",
-                printable(problem)
-            )?;
+            writeln!(f, "problem: {subject}: {}\n    fix: {fix}", inert(problem))?;
         }
         f.write_str(&self.verdict())
     }
@@ -180,30 +178,21 @@ fn protocol_name(protocol: Option<Protocol>) -> String {
 fn write_table(
     f: &mut fmt::Formatter<'_>,
     heads: [&str; 6],
-    rows: impl Iterator<Item = [String; 6]>,
+    rows: impl ExactSizeIterator<Item = [String; 6]>,
 ) -> fmt::Result {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(heads);
-    table.add_rows(rows.map(|row| {
-        row.map(|cell| {
-            if cell.is_empty() {
-                "-".to_owned()
-            } else {
-                printable(&cell)
-            }
-        })
-    }));
-    table
-        .column_iter_mut()
-        .for_each(|column| _ = column.set_padding((0, 2)));
-    if table.is_empty() {
-        Ok(())
-    } else {
-        writeln!(f, "{}\n", table.trim_fmt())
+    if rows.len() == 0 {
+        return Ok(());
     }
-}
-
-/// An engine's words must not steer the terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
+    let shown = |cell: String| {
+        if cell.is_empty() {
+            "-".to_owned()
+        } else {
+            inert(&cell)
+        }
+    };
+    writeln!(
+        f,
+        "{}\n",
+        table(heads, heads.len(), rows.map(|row| row.map(shown)))
+    )
 }

@@ -14,6 +14,7 @@ use http::StatusCode;
 use serde_json::{Value, json};
 
 use super::config::{listen_address, read_text};
+use super::terminal;
 use crate::{
     dispatch::{Client, ClientOptions},
     fleet::{Address, AddressError},
@@ -72,8 +73,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let redraws = args.watch && !args.json && io::stdout().is_terminal();
     loop {
         let text = match ask(&client, &args.admin).await {
-            Ok(status) if args.json && args.watch => screen::inert_json(&status.to_string()),
-            Ok(status) if args.json => screen::inert_json(&format!("{status:#}")),
+            Ok(status) if args.json && args.watch => terminal::inert_json(&status.to_string()),
+            Ok(status) if args.json => terminal::inert_json(&format!("{status:#}")),
             Ok(status) => screen::draw(&status),
             Err(error) if !args.watch => return Err(error),
             Err(error) if args.json => json!({"error": format!("{error:#}")}).to_string(),
@@ -119,7 +120,7 @@ async fn get(client: &Client, admin: &Address, path: &str) -> anyhow::Result<Val
         StatusCode::OK | StatusCode::SERVICE_UNAVAILABLE
     );
     match body["error"]["message"].as_str() {
-        Some(message) => bail!("{}: {}", reply.status(), screen::inert(message)),
+        Some(message) => bail!("{}: {}", reply.status(), terminal::inert(message)),
         None if is_answer && body.is_object() => Ok(body),
         None => bail!("the answer ({}) is not Baton's", reply.status()),
     }

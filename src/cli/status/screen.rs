@@ -2,8 +2,9 @@
 //!
 //! It is read as loose JSON, so that any version of `baton` can show any router.
 
-use comfy_table::{CellAlignment, Table, presets};
 use serde_json::Value;
+
+use crate::cli::terminal::{inert, table};
 
 const ROLES: [&str; 4] = ["encode", "prefill", "decode", "hybrid"];
 
@@ -148,26 +149,6 @@ fn instances(instances: &[Value], stats: &Value) -> String {
     table(header, 4, rows)
 }
 
-/// The columns from `first_figure` on are aligned to the right.
-fn table<const N: usize>(
-    header: [&str; N],
-    first_figure: usize,
-    rows: impl Iterator<Item = [String; N]>,
-) -> String {
-    let mut table = Table::new();
-    table
-        .load_preset(presets::NOTHING)
-        .set_header(header)
-        .add_rows(rows);
-    for (at, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        if at >= first_figure {
-            column.set_cell_alignment(CellAlignment::Right);
-        }
-    }
-    table.trim_fmt()
-}
-
 fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
@@ -188,29 +169,4 @@ fn percent(share: &Value) -> String {
     share
         .as_f64()
         .map_or("-".to_owned(), |share| format!("{:.0}%", share * 100.0))
-}
-
-/// Control characters, and those that reverse the direction of what follows.
-fn drives_terminal(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-fn escaped(text: &str, needs_escape: impl Fn(char) -> bool) -> String {
-    let escape = |character: char| match needs_escape(character) {
-        true => format!("\\u{:04x}", u32::from(character)),
-        false => character.to_string(),
-    };
-    text.chars().map(escape).collect()
-}
-
-/// Text from an engine or a user, in a form that a terminal can only print.
-pub fn inert(text: &str) -> String {
-    escaped(text, drives_terminal)
-}
-
-/// The same JSON, with escapes also for the characters that JSON itself lets through.
-pub fn inert_json(json: &str) -> String {
-    escaped(json, |character| {
-        character != '\n' && drives_terminal(character)
-    })
 }

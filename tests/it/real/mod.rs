@@ -43,7 +43,7 @@ fn url_of(fleet: &TestFleet) -> String {
     format!("http://{}", fleet.router.inference)
 }
 
-/// A prompt that no engine has cached. Its number decides no test: each compares like with like.
+/// A prompt that no engine has cached.
 fn fresh(text: &str) -> String {
     format!("Note {}. {text}", fastrand::u32(..))
 }

@@ -64,6 +64,21 @@ async fn registering_again_keeps_the_live_load() {
 }
 
 #[tokio::test]
+async fn a_configured_instance_may_be_restated_but_not_altered() {
+    let fleet = TestFleet::pair().await;
+    let form = |model| json!({"role": "decode", "url": fleet.decode().url(), "model": model});
+
+    let restated = fleet.admin.put("/instances/decode-0", &form("sim")).await;
+    let altered = fleet.admin.put("/instances/decode-0", &form("other")).await;
+
+    assert_eq!(
+        (restated.status, &restated.json["source"]),
+        (200, &json!("config"))
+    );
+    assert_eq!(altered.status, 409);
+}
+
+#[tokio::test]
 async fn a_removed_instance_finishes_its_stream_and_then_goes() {
     let fleet = TestFleet::pair().await;
     let gate = fleet.decode().gate(Phase::Tokens(2));
