@@ -1,6 +1,7 @@
 //! Benchmarks of the work done for every request.
 
+mod scan;
 mod schedule;
 
-criterion::criterion_group!(benches, schedule::benches);
+criterion::criterion_group!(benches, scan::benches, schedule::benches);
 criterion::criterion_main!(benches);

@@ -15,8 +15,8 @@ use super::{
     upstream::{EventSource, Upstream},
 };
 use crate::{
-    protocol::{Call, Cut, Route, Usage, read_answer, read_event, synthetic},
-    wire::{Json, sse_events},
+    protocol::{Call, Cut, Event, Route, Usage, read_answer, read_event, synthetic},
+    wire::{JsonError, Object, sse_events},
 };
 
 const EVENT_STREAM: &str = "text/event-stream";
@@ -168,9 +168,13 @@ async fn whole(
     body: Bytes,
 ) -> Result<Whole, Failure> {
     let job = &attempt.job;
-    let read = Json::parse(&body)
-        .map(|answer| read_answer(job.route, answer.members()))
-        .unwrap_or_default();
+    let answer = Object::parse(body.clone());
+    let read = match &answer {
+        Ok(answer) => read_answer(job.route, answer.members()),
+        // A body that ends with its connection has no other sign of having been cut.
+        Err(JsonError::Truncated(_)) => return Err(leg.fail(TransportError::Closed.into())),
+        Err(_) => Event::default(),
+    };
     match read.cut {
         Some(Cut::Error(status)) => return Err(leg.fail(error_under_ok(status, &body))),
         Some(Cut::Aborted) => return Err(leg.fail(Cause::Cut(Cut::Aborted))),

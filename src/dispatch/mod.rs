@@ -20,6 +20,7 @@ mod failure;
 mod headers;
 mod job;
 mod leg;
+mod owner;
 mod plans;
 mod prefill;
 mod relay;

@@ -1,45 +1,24 @@
 //! Response bodies that own a request after its status has gone out, and record how it ends.
 
-use std::{
-    future::poll_fn,
-    pin::{Pin, pin},
-    sync::Arc,
-    task::Poll,
-};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::stream::unfold;
 use http::StatusCode;
 use tokio::time::timeout;
-use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use super::{
     Reply, ReplyBody, TransportError,
-    failure::Failure,
     job::{Job, conclude},
     leg::{Cause, Leg, Phase},
+    owner::Owner,
     relay::{Batch, Events},
 };
 use crate::protocol::{Usage, synthetic::error_event};
 
-/// An operator's order to stop a request.
-pub struct Stop(pub Pin<Box<WaitForCancellationFutureOwned>>);
-
-impl Stop {
-    /// Runs `work`, unless the order comes first.
-    pub async fn or<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Failure> {
-        let mut work = pin!(work);
-        poll_fn(|cx| match self.0.as_mut().poll(cx) {
-            Poll::Ready(()) => Poll::Ready(Err(Failure::stopped())),
-            Poll::Pending => work.as_mut().poll(cx).map(Ok),
-        })
-        .await
-    }
-}
-
 struct Streaming<E> {
     job: Arc<Job>,
-    stop: Stop,
+    owner: Owner,
     /// Gone once nothing more will be read from it.
     source: Option<E>,
     has_ended: bool,
@@ -53,13 +32,17 @@ impl<E: Events> Streaming<E> {
             self.source = None;
             return trailing;
         }
-        let batch = self.stop.or(source.next()).await.unwrap_or_else(|stopped| {
-            self.source = None;
-            Batch {
-                events: error_event(self.job.route, stopped.body()).into(),
-                ending: Some(Err(stopped)),
-            }
-        });
+        let batch = self
+            .owner
+            .run(source.next())
+            .await
+            .unwrap_or_else(|stopped| {
+                self.source = None;
+                Batch {
+                    events: error_event(self.job.route, stopped.body()).into(),
+                    ending: Some(Err(stopped)),
+                }
+            });
         // Recorded before it is sent: clients hang up as soon as they have the last event.
         if let Some(ending) = &batch.ending {
             conclude(&self.job.record, StatusCode::OK, ending.as_ref().copied());
@@ -69,10 +52,10 @@ impl<E: Events> Streaming<E> {
     }
 }
 
-pub fn events(job: Arc<Job>, stop: Stop, source: impl Events) -> ReplyBody {
+pub fn events(job: Arc<Job>, owner: Owner, source: impl Events) -> ReplyBody {
     let streaming = Box::new(Streaming {
         job,
-        stop,
+        owner,
         source: Some(source),
         has_ended: false,
     });
@@ -82,12 +65,12 @@ pub fn events(job: Arc<Job>, stop: Stop, source: impl Events) -> ReplyBody {
 }
 
 /// There is no way to say inside such a body that it was cut, so a failure aborts the connection.
-pub fn unread(job: Arc<Job>, stop: Stop, reply: Reply, leg: Leg) -> ReplyBody {
-    ReplyBody::stream(unfold(Some((job, stop, reply, leg)), async |state| {
-        let (job, mut stop, mut reply, mut leg) = state?;
+pub fn unread(job: Arc<Job>, owner: Owner, reply: Reply, leg: Leg) -> ReplyBody {
+    ReplyBody::stream(unfold(Some((job, owner, reply, leg)), async |state| {
+        let (job, mut owner, mut reply, mut leg) = state?;
         let limit = job.shared.config.timeouts.stall;
-        let failure = match stop.or(timeout(limit, reply.chunk())).await {
-            Ok(Ok(Ok(Some(chunk)))) => return Some((Ok(chunk), Some((job, stop, reply, leg)))),
+        let failure = match owner.run(timeout(limit, reply.chunk())).await {
+            Ok(Ok(Ok(Some(chunk)))) => return Some((Ok(chunk), Some((job, owner, reply, leg)))),
             Ok(Ok(Ok(None))) => {
                 leg.served(Usage::default());
                 conclude(&job.record, reply.status, Ok(Usage::default()));

@@ -15,14 +15,21 @@ use super::{
     headers::{BATON_REQUEST_ID, REQUEST_ID, TRACEPARENT, clean_reply, request_name},
     job::conclude,
     now,
+    owner::Owner,
     relay::Relay,
-    respond::{self, Stop},
-    resume, samples,
+    respond, resume,
+    samples::{self, Merged},
 };
 use crate::{
     protocol::{Route, Sequence},
     telemetry::{Arrival, Record},
 };
+
+/// A response whose status can go out.
+enum Settled {
+    Answer(Answer),
+    Merged(Box<Response<Merged>>),
+}
 
 impl Dispatcher {
     pub async fn serve(
@@ -42,13 +49,13 @@ impl Dispatcher {
         let mut response = match self.begin(&head, route, arrived) {
             Ok(record) => {
                 own_id = HeaderValue::from_str(record.id()).ok();
-                let mut stop = Stop(Box::pin(record.stopped()));
-                match stop
-                    .or(self.admit(operation, head, body, &record, arrived))
+                let mut owner = Owner::new(&record);
+                match owner
+                    .run(self.admit(operation, head, body, &record, arrived))
                     .await
                     .flatten()
                 {
-                    Ok(admitted) => run(admitted, stop).await,
+                    Ok(admitted) => run(admitted, owner).await,
                     Err(failure) => report(failure, &record, route),
                 }
             }
@@ -82,34 +89,31 @@ impl Dispatcher {
     }
 }
 
-async fn run(admitted: Admitted, mut stop: Stop) -> Response<ReplyBody> {
+async fn run(admitted: Admitted, mut owner: Owner) -> Response<ReplyBody> {
     let Admitted {
         mut course,
         sequence,
         samples,
     } = admitted;
     let job = course.job.clone();
-    let response = match samples {
-        None => {
-            let answer = stop.or(answer(&mut course, &sequence)).await.flatten();
-            answer.map(|answer| deliver(answer, &course, &sequence, stop))
-        }
-        Some(samples) if sequence.is_streamed() => {
-            let merged = stop
-                .or(Box::pin(samples::stream(&mut course, samples)))
+    let settling = async {
+        match samples {
+            None => answer(&mut course, &sequence).await.map(Settled::Answer),
+            Some(samples) if sequence.is_streamed() => {
+                Box::pin(samples::stream(&mut course, samples))
+                    .await
+                    .map(|merged| Settled::Merged(Box::new(merged)))
+            }
+            Some(samples) => Box::pin(samples::whole(&mut course, samples))
                 .await
-                .flatten();
-            merged.map(|merged| merged.map(|merged| respond::events(job.clone(), stop, merged)))
-        }
-        Some(samples) => {
-            let answer = stop
-                .or(Box::pin(samples::whole(&mut course, samples)))
-                .await
-                .flatten();
-            answer.map(|answer| deliver(answer, &course, &sequence, stop))
+                .map(Settled::Answer),
         }
     };
-    let mut response = response.unwrap_or_else(|failure| report(failure, &job.record, job.route));
+    let mut response = match owner.run(settling).await.flatten() {
+        Ok(Settled::Answer(answer)) => deliver(answer, &course, &sequence, owner),
+        Ok(Settled::Merged(merged)) => merged.map(|merged| respond::events(job, owner, merged)),
+        Err(failure) => report(failure, &job.record, job.route),
+    };
     clean_reply(response.headers_mut());
     course.served_by.write(response.headers_mut());
     response
@@ -130,7 +134,7 @@ fn deliver(
     answer: Answer,
     course: &Course,
     sequence: &Sequence,
-    stop: Stop,
+    owner: Owner,
 ) -> Response<ReplyBody> {
     let (job, status) = (course.job.clone(), answer.status());
     answer.map(|content| match content {
@@ -140,10 +144,10 @@ fn deliver(
         }
         Content::Events(upstream) => respond::events(
             job,
-            stop,
+            owner,
             Relay::new(course.clone(), sequence, upstream, true),
         ),
-        Content::Unread(unread) => respond::unread(job, stop, unread.0, unread.1),
+        Content::Unread(unread) => respond::unread(job, owner, unread.0, unread.1),
     })
 }
 

@@ -188,6 +188,11 @@ impl Record {
         });
     }
 
+    /// Ends a request that nobody has finished, because its client has left or it was stopped.
+    pub fn abandon(&self) {
+        self.0.abandon();
+    }
+
     /// Completes when an operator stops the request.
     pub fn stopped(&self) -> WaitForCancellationFutureOwned {
         self.0.entry.stop.clone().cancelled_owned()
@@ -231,6 +236,21 @@ impl Reporter {
         timeline.ending = Some(ending);
         drop(timeline);
         self.hub.requests.retire(&self.entry, outcome);
+    }
+
+    fn abandon(&self) {
+        if self.live().is_some() {
+            let outcome = match self.entry.stop.is_cancelled() {
+                true => Outcome::Stopped,
+                false => Outcome::ClientLeft,
+            };
+            self.finish(Ending {
+                at: now(),
+                outcome,
+                http_status: None,
+                error: None,
+            });
+        }
     }
 
     /// Compares a finished request with the latency targets, where that can be done fairly.
@@ -293,18 +313,7 @@ impl Reporter {
 
 impl Drop for Reporter {
     fn drop(&mut self) {
-        if self.live().is_some() {
-            let outcome = match self.entry.stop.is_cancelled() {
-                true => Outcome::Stopped,
-                false => Outcome::ClientLeft,
-            };
-            self.finish(Ending {
-                at: now(),
-                outcome,
-                http_status: None,
-                error: None,
-            });
-        }
+        self.abandon();
         // Not at `finish`: a leg may end after its request.
         self.hub.publish(&self.entry);
     }

@@ -85,6 +85,7 @@ async fn a_client_that_leaves_between_prefill_and_decode_strands_no_kv() {
 
     drop(call);
     fleet.idle().await;
+    counted(&fleet, "client_left", 1).await;
     exchange.write(reply).await;
 
     within(
