@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 
-use baton::{
+use baton::internals::{
     protocol::{Request, Route, Sequence},
     wire::Edits,
 };

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
-use baton::{
+use baton::internals::{
     fleet::{Address, HealthConfig, InstanceSpec, Probe, Registry, Role, Source, Verdict},
     protocol::{PromptPart, Protocol, Usage},
     schedule::{

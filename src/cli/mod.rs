@@ -66,6 +66,7 @@ impl Command {
     }
 }
 
+/// Parses the command line and runs the command.
 pub fn main() -> ExitCode {
     run(Cli::parse().command).unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

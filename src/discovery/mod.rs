@@ -17,7 +17,7 @@ mod state_file;
 
 pub use back_off::BackOff;
 pub use dns::{DnsConfig, watch_dns};
-pub use form::{FormError, InstanceForm};
+pub use form::InstanceForm;
 pub use kubernetes::KubernetesConfig;
 #[cfg(feature = "kubernetes")]
 pub use kubernetes::watch_kubernetes;
@@ -25,9 +25,9 @@ pub use ledger::{Ledger, Registration};
 pub use motor::{MotorError, MotorEvent};
 pub use probe::{EngineMetrics, probe_fleet};
 pub use registrations::{RegistrationError, Registrations};
+pub use share::ShareUrl;
 #[cfg(feature = "redis")]
 pub use share::share_state;
-pub use share::{ShareUrl, ShareUrlError};
-pub use slurm::{CommandLine, SlurmConfig, watch_slurm};
+pub use slurm::{SlurmConfig, watch_slurm};
 pub use sources::{Sighting, SourceStatus, Sources};
 pub use state_file::{StateFile, StateFileError};

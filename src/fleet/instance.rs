@@ -103,10 +103,6 @@ impl Instance {
         self.source
     }
 
-    pub fn is_paused(&self) -> bool {
-        self.paused
-    }
-
     pub fn is_draining(&self) -> bool {
         self.draining
     }

@@ -19,6 +19,6 @@ pub use endpoint::{Endpoint, EndpointKey, Load, Target};
 pub use facts::{EngineFacts, EngineGauges, ModelCard};
 pub use health::{HealthConfig, Probe, Verdict};
 pub use instance::{Instance, Source, State};
-pub use readiness::{FleetReadiness, ModelReadiness, Readiness, RoleCounts};
+pub use readiness::{FleetReadiness, ModelReadiness, Readiness};
 pub use registry::{OwnedElsewhere, Registered, Registry};
 pub use spec::{EndpointSpec, InstanceId, InstanceSpec, Role, SpecError};

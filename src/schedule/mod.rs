@@ -29,5 +29,5 @@ pub use demand::{
 pub use lease::{Lease, Ticket};
 pub use prompt::Prompt;
 pub use replica::{LoadSnapshot, PrefixPlacement};
-pub use scheduler::{Clock, Scheduler};
+pub use scheduler::Scheduler;
 pub use settings::{Policy, Settings, SettingsError, Split};

@@ -20,5 +20,5 @@ pub use profile::{Profile, Quantization};
 pub use report::{Report, Run};
 pub use simulation::Scenario;
 pub use summary::{Summary, Targets};
-pub use trace::{Trace, TraceError};
+pub use trace::Trace;
 pub use workload::Workload;

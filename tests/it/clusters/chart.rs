@@ -1,6 +1,6 @@
 //! The Helm chart and the plain manifests, judged by helm and by a real API server.
 
-use baton::{cli::Config, fleet::Role};
+use baton::internals::{cli::Config, fleet::Role};
 use serde_json::{Value, json};
 
 use super::{

@@ -1,6 +1,6 @@
 //! Pods come and go, watched under the chart's own RBAC.
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     sim::engine::{EngineConfig, Phase, SimEngine},
 };

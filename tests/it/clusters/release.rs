@@ -3,7 +3,7 @@
 
 use std::{fs, net::SocketAddr};
 
-use baton::sim::engine::SimEngine;
+use baton::internals::sim::engine::SimEngine;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::{

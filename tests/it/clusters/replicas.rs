@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     sim::engine::{Phase, SimEngine},
 };

@@ -1,6 +1,6 @@
 //! A router in another process, seen through its listeners, and steady traffic through it.
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     sim::engine::{EngineConfig, SimEngine},
 };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton::{
+use baton::internals::{
     cli::{Config, Router},
     fleet::{InstanceSpec, Load, Registry, Role, State},
     protocol::Protocol,

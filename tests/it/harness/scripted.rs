@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use baton::sim::engine::{MODEL, SeenRequest};
+use baton::internals::sim::engine::{MODEL, SeenRequest};
 use http::{HeaderMap, HeaderName};
 use serde_json::{Value, json};
 use tokio::{

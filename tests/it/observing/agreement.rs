@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton::sim::engine::Timing;
+use baton::internals::sim::engine::Timing;
 use serde_json::{Value, json};
 
 use crate::harness::{TestFleet, baton};

@@ -1,6 +1,6 @@
 //! What is kept of requests stays bounded, and keeps what matters most.
 
-use baton::{
+use baton::internals::{
     schedule::Legs,
     telemetry::{Outcome, RequestFilter, RequestOrder, TelemetryConfig},
 };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton::{fleet::EngineGauges, schedule::Legs, telemetry::Outcome};
+use baton::internals::{fleet::EngineGauges, schedule::Legs, telemetry::Outcome};
 use tokio::time::sleep;
 
 use super::model_fleet::{ModelFleet, now};

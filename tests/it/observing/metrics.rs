@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, process::Stdio};
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     sim::engine::{EngineConfig, Fault, Phase},
 };

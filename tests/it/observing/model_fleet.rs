@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use baton::{
+use baton::internals::{
     fleet::{EngineGauges, InstanceSpec, Probe, Registry, Role, Source},
     protocol::{PromptPart, Protocol, Route, Usage},
     schedule::{Admission, Demand, Legs, Placement, Policy, Scheduler, SchedulerConfig},

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use baton::{
+use baton::internals::{
     discovery::{Registrations, Sources},
     server::admin::{AdminState, routes},
     sim::engine::{Fault, Phase},

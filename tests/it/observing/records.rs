@@ -1,6 +1,6 @@
 //! Request records and stopping, through a real router.
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     sim::engine::{Fault, MODEL, Phase},
 };

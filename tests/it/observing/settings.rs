@@ -1,6 +1,6 @@
 //! Changing settings while requests flow.
 
-use baton::{fleet::Role, sim::engine::Phase};
+use baton::internals::{fleet::Role, sim::engine::Phase};
 use serde_json::json;
 
 use crate::harness::{TestFleet, eventually};

@@ -1,6 +1,6 @@
 //! `baton status`, as a process.
 
-use baton::fleet::State;
+use baton::internals::fleet::State;
 use serde_json::{Value, json};
 
 use crate::harness::{Process, TestFleet, baton};

@@ -1,6 +1,6 @@
 //! Traces, as an OTLP receiver and the engines see them.
 
-use baton::sim::engine::{Fault, Phase, SimEngine};
+use baton::internals::sim::engine::{Fault, Phase, SimEngine};
 use opentelemetry_proto::tonic::{
     collector::trace::v1::ExportTraceServiceRequest,
     common::v1::any_value,

@@ -8,7 +8,7 @@ use std::{
 };
 
 use axum::body::Body;
-use baton::{
+use baton::internals::{
     server::{ConnectionConfig, Listener, Routes, Seats},
     wire::{ErrorBody, ErrorShape},
 };

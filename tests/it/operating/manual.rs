@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use baton::cli::{Cli, Config};
+use baton::internals::cli::{Cli, Config};
 use clap::CommandFactory;
 
 const REFERENCE: &str = include_str!("../../../docs/configuration.md");

@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::symlink};
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     sim::engine::{Phase, SimEngine},
 };

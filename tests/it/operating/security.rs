@@ -1,6 +1,6 @@
 //! Client keys, the engines' key and the admin token, on a running router.
 
-use baton::{fleet::Role, sim::engine::SimEngine};
+use baton::internals::{fleet::Role, sim::engine::SimEngine};
 use http::Method;
 
 use super::served::{Folder, Served, engine};

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     sim::engine::{EngineConfig, SimEngine},
 };

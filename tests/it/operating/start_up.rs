@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use baton::fleet::Role;
+use baton::internals::fleet::Role;
 
 use super::served::{Folder, Served, engine};
 use crate::harness::{eventually, within};

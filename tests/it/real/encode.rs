@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use baton::fleet::Role;
+use baton::internals::fleet::Role;
 use serde_json::json;
 
 use super::{published, start};

@@ -1,6 +1,6 @@
 //! Two llama.cpp servers as hybrids.
 
-use baton::{fleet::Role, schedule::Policy};
+use baton::internals::{fleet::Role, schedule::Policy};
 use tokio::sync::Mutex;
 
 use super::{

@@ -8,7 +8,7 @@ mod vllm;
 
 use std::{env, time::Duration};
 
-use baton::fleet::State;
+use baton::internals::fleet::State;
 
 use crate::harness::{FleetBuilder, TestFleet};
 

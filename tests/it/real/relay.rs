@@ -9,7 +9,7 @@ use std::{
     },
 };
 
-use baton::fleet::Address;
+use baton::internals::fleet::Address;
 use memchr::memmem;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},

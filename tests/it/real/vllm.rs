@@ -1,6 +1,6 @@
 //! A vLLM P and D that hand KV over through NIXL.
 
-use baton::{fleet::Role, protocol::Protocol};
+use baton::internals::{fleet::Role, protocol::Protocol};
 use tokio::sync::{Mutex, MutexGuard};
 
 use super::{

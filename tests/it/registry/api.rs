@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton::{
+use baton::internals::{
     fleet::{Role, State},
     sim::engine::Phase,
 };

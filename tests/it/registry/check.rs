@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     protocol::Protocol,
     sim::engine::{EngineConfig, Fault, Phase, SimEngine},

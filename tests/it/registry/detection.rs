@@ -1,6 +1,6 @@
 //! `--protocol auto`, and data-parallel ranks.
 
-use baton::{
+use baton::internals::{
     fleet::{Role, State},
     protocol::Protocol,
     sim::engine::{EngineConfig, SimEngine},

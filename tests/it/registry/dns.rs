@@ -1,6 +1,6 @@
 //! Instances found through the system's resolver.
 
-use baton::fleet::{Role, State};
+use baton::internals::fleet::{Role, State};
 use serde_json::json;
 
 use super::hybrid;

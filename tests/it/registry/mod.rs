@@ -8,7 +8,7 @@ mod motor;
 mod probes;
 mod state_file;
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     protocol::Protocol,
     sim::engine::{EngineConfig, SimEngine},

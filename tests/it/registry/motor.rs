@@ -1,6 +1,6 @@
 //! Baton under MindIE Motor's controller.
 
-use baton::{
+use baton::internals::{
     fleet::{Role, State},
     protocol::Protocol,
     sim::engine::SimEngine,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton::{
+use baton::internals::{
     fleet::{HealthConfig, Role, State},
     sim::engine::{EngineConfig, Fault, Phase, SimEngine},
 };

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, path::Path, time::Duration};
 
-use baton::{
+use baton::internals::{
     dispatch::{Client, ClientOptions},
     fleet::{Address, Role, State},
 };

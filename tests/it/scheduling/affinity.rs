@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use baton::{
+use baton::internals::{
     fleet::{EngineGauges, Probe, Verdict},
     protocol::{PromptPart, Usage},
     schedule::{Demand, EncodeDemand, Legs, Policy},

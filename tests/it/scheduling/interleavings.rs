@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use baton::{
+use baton::internals::{
     fleet::{EngineGauges, Probe, State, Verdict},
     protocol::Usage,
     schedule::{Admission, Demand, Lease, Legs, Placement, Policy, Shape, Split, Ticket},

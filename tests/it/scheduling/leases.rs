@@ -1,6 +1,6 @@
 //! Only a lease changes load, and it releases once.
 
-use baton::{
+use baton::internals::{
     fleet::{Load, Probe},
     protocol::Usage,
     schedule::Legs,

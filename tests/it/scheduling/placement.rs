@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use baton::{
+use baton::internals::{
     fleet::{Probe, Readiness, Role, Verdict},
     protocol::{Protocol, Usage},
     schedule::{Demand, Legs, Pins, Policy, Refusal, Shape},

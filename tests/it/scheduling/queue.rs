@@ -1,6 +1,6 @@
 //! When requests are held in the router, and in what order they go.
 
-use baton::{
+use baton::internals::{
     fleet::{EngineGauges, Readiness},
     protocol::Usage,
     schedule::{Demand, QueueConfig, Refusal, SchedulerConfig},

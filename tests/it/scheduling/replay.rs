@@ -1,6 +1,6 @@
 //! Trace replay, and what it shows of the policies on simulated fleets.
 
-use baton::{
+use baton::internals::{
     schedule::{Policy, Settings},
     sim::replay::{
         Layout, LiveTarget, Profile, Quantization, Scenario, Summary, Targets, Trace, Workload,

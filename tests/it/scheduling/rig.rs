@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use baton::{
+use baton::internals::{
     fleet::{
         Address, EngineGauges, HealthConfig, InstanceSpec, Load, Probe, Registry, Role, Source,
         Verdict,

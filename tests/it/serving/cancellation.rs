@@ -1,6 +1,6 @@
 //! When a leg fails or the client leaves, nothing stays waiting and no KV is stranded.
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     protocol::Protocol,
     sim::engine::{EngineConfig, Fault, Phase, SimEngine},

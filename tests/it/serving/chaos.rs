@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     protocol::Protocol,
     sim::engine::{Fault, Phase, expected_texts},

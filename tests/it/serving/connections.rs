@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton::fleet::{Role, State};
+use baton::internals::fleet::{Role, State};
 use serde_json::json;
 
 use super::scenario::*;

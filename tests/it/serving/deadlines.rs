@@ -1,6 +1,6 @@
 //! Each phase has its own deadline, and a stream's total length has none.
 
-use baton::{
+use baton::internals::{
     cli::Config,
     fleet::Role,
     protocol::Protocol,

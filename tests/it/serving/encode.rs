@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use baton::{
+use baton::internals::{
     fleet::{Load, Role},
     sim::engine::{Fault, Phase},
 };

@@ -1,6 +1,6 @@
 //! Network chunks are not events, and inspecting a stream neither alters nor delays it.
 
-use baton::fleet::Role;
+use baton::internals::fleet::Role;
 use bytesize::ByteSize;
 
 use super::scenario::*;

@@ -1,6 +1,6 @@
 //! Traffic judges an endpoint, but busy engines and bad requests are not failures.
 
-use baton::{
+use baton::internals::{
     fleet::{Role, State},
     schedule::Policy,
     sim::engine::{Fault, Phase},

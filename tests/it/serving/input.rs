@@ -1,6 +1,6 @@
 //! Requests as people send them reach engines unaltered, or get an error that names the cause.
 
-use baton::{fleet::Role, protocol::Protocol};
+use baton::internals::{fleet::Role, protocol::Protocol};
 use http::Method;
 use serde_json::json;
 

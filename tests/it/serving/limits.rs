@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use baton::{cli::Config, fleet::Role, sim::engine::Phase};
+use baton::internals::{cli::Config, fleet::Role, sim::engine::Phase};
 use bytesize::ByteSize;
 use http::Method;
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! Only a lease changes load, and it releases once, in the steps of the lease table.
 
-use baton::{
+use baton::internals::{
     fleet::{Load, Role},
     protocol::Protocol,
     sim::engine::{Fault, Phase},

@@ -1,6 +1,6 @@
 //! Instance headers pin a leg. A pin that cannot be met is an error, never a fallback.
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     protocol::Protocol,
     sim::engine::{EngineConfig, Fault, Phase},

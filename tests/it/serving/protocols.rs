@@ -1,6 +1,6 @@
 //! One suite for every protocol: answers, a failure of each leg, and a client that leaves.
 
-use baton::{
+use baton::internals::{
     fleet::State,
     protocol::Protocol,
     sim::engine::{Fault, Phase, SimEngine},

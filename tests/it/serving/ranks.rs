@@ -1,6 +1,6 @@
 //! Each data-parallel rank is an endpoint, addressed in its engine's own way.
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     protocol::{Engine, Protocol},
     schedule::Policy,

@@ -1,6 +1,6 @@
 //! The probes and the proxy agree in every state of the fleet.
 
-use baton::{
+use baton::internals::{
     fleet::{
         Role::{self, Decode, Encode, Hybrid, Prefill},
         State,

@@ -1,6 +1,6 @@
 //! Stateful Responses calls reach the instance that holds the state, or say why they cannot.
 
-use baton::{fleet::Role, protocol::Protocol, sim::engine::Phase};
+use baton::internals::{fleet::Role, protocol::Protocol, sim::engine::Phase};
 use serde_json::{Value, json};
 
 use super::scenario::*;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     protocol::Protocol,
     sim::engine::{Fault, Phase},

@@ -1,6 +1,6 @@
 //! Which routes exist, which models they know, and the shape of Baton's own errors.
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     sim::engine::{EngineConfig, Fault, MODEL, Phase},
 };

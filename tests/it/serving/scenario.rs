@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use baton::{
+use baton::internals::{
     fleet::{Role, State},
     sim::engine::{Counts, MODEL, SeenRequest, SimEngine, expected_texts},
 };

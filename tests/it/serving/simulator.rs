@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton::{
+use baton::internals::{
     fleet::Role,
     protocol::Protocol,
     sim::engine::{EngineConfig, SimEngine},
