@@ -18,4 +18,4 @@ mod store;
 
 #[cfg(feature = "redis")]
 pub use replica::share_state;
-pub use url::{ShareUrl, ShareUrlError};
+pub use url::ShareUrl;
