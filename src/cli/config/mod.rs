@@ -1,6 +1,8 @@
 //! The router's whole configuration, from flags, `BATON_*` variables and a TOML file.
 
 mod auth;
+#[cfg(feature = "tls")]
+mod engine_trust;
 mod flags;
 mod layers;
 mod text;

@@ -67,7 +67,7 @@ impl TlsConfig {
 
 #[cfg(feature = "tls")]
 mod pem {
-    use std::path::Path;
+    use std::{path::Path, sync::Arc};
 
     use anyhow::{Context, anyhow};
     use rustls::{
@@ -75,7 +75,10 @@ mod pem {
         pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     };
 
-    use super::{super::text::read_text, TlsConfig};
+    use super::{
+        super::{engine_trust::EngineTrust, text::read_text},
+        TlsConfig,
+    };
     use crate::dispatch::crypto_provider;
 
     impl TlsConfig {
@@ -98,18 +101,17 @@ mod pem {
             if self.engine_ca_file.is_none() && self.engine_cert_file.is_none() {
                 return Ok(None);
             }
-            let mut roots = RootCertStore::empty();
-            if let Some(path) = &self.engine_ca_file {
-                for certificate in certificates(path)? {
-                    let added = roots.add(certificate);
-                    added.with_context(|| format!("{} is not a usable CA", path.display()))?;
-                }
-            } else {
-                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            }
             let builder = ClientConfig::builder_with_provider(crypto_provider())
-                .with_safe_default_protocol_versions()?
-                .with_root_certificates(roots);
+                .with_safe_default_protocol_versions()?;
+            let builder = if let Some(path) = &self.engine_ca_file {
+                let trust = EngineTrust::new(certificates(path)?)
+                    .with_context(|| format!("{} is not a usable CA", path.display()))?;
+                (builder.dangerous()).with_custom_certificate_verifier(Arc::new(trust))
+            } else {
+                let mut roots = RootCertStore::empty();
+                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+                builder.with_root_certificates(roots)
+            };
             let (Some(cert), Some(key)) = (&self.engine_cert_file, &self.engine_key_file) else {
                 return Ok(Some(builder.with_no_client_auth()));
             };
