@@ -1,8 +1,11 @@
 //! Traces in Mooncake's JSONL format, and the text that stands for their prompts.
 
-use std::io::{self, BufRead, Read};
+use std::{
+    fmt::Display,
+    io::{self, BufRead, Read},
+};
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// The tokens that one of a trace's `hash_ids` stands for.
@@ -29,29 +32,48 @@ pub enum TraceError {
 }
 
 #[derive(Deserialize)]
-#[serde(expecting = "an object with timestamp, input_length, output_length and hash_ids")]
 struct Line {
     timestamp: f64,
+    #[serde(deserialize_with = "length")]
     input_length: u32,
+    #[serde(deserialize_with = "length")]
     output_length: u32,
     #[serde(default)]
     hash_ids: Vec<u64>,
 }
 
+/// Data frames write whole numbers as `1000.0`.
+fn length<'de, D: Deserializer<'de>>(source: D) -> Result<u32, D::Error> {
+    let tokens = f64::deserialize(source)?;
+    if tokens.fract() == 0.0 && (0.0..=MAX_TOKENS.into()).contains(&tokens) {
+        return Ok(tokens as u32);
+    }
+    let problem = format!("{tokens} is not a whole number of at most {MAX_TOKENS}");
+    Err(de::Error::custom(problem))
+}
+
 impl Line {
     fn parse(text: &[u8]) -> Result<Self, String> {
-        let line: Self = serde_json::from_slice(text).map_err(|error| match text {
+        match text.trim_ascii_start() {
+            [b'{', ..] => {}
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-                "the file is UTF-16: save it as UTF-8".to_owned()
+                return Err("the file is UTF-16: save it as UTF-8".to_owned());
             }
-            _ => error.to_string().replace(" at line 1 column", " at column"),
-        })?;
+            _ => return Err("expected one JSON object on each line".to_owned()),
+        }
+        let explain =
+            |error: &dyn Display| error.to_string().replace(" at line 1 column", " at column");
+        let mut reader = serde_json::Deserializer::from_slice(text);
+        let line: Self =
+            serde_path_to_error::deserialize(&mut reader).map_err(|error| {
+                match error.inner().is_data() {
+                    true => explain(&error),
+                    false => explain(error.inner()),
+                }
+            })?;
+        reader.end().map_err(|error| explain(&error))?;
         if line.timestamp < 0.0 {
             Err("timestamp is negative".to_owned())
-        } else if line.input_length.max(line.output_length) > MAX_TOKENS {
-            Err(format!(
-                "input_length and output_length may be at most {MAX_TOKENS}"
-            ))
         } else {
             Ok(line)
         }
@@ -171,5 +193,24 @@ impl Trace {
 
     pub(super) fn requests(&self) -> &[Request] {
         &self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_input(length: &str) -> Result<Trace, String> {
+        let line = format!(r#"{{"timestamp": 0, "input_length": {length}, "output_length": 1}}"#);
+        Trace::read(line.as_bytes()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_length_may_have_a_point_and_a_bad_one_is_named() {
+        assert_eq!(with_input("1000.0").unwrap(), with_input("1000").unwrap());
+        for bad in ["0.5", "-1", "1e12", "null", "\"7\""] {
+            let error = with_input(bad).unwrap_err();
+            assert!(error.starts_with("line 1: input_length: "), "{error}");
+        }
     }
 }
