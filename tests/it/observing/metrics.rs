@@ -100,12 +100,20 @@ async fn requests_are_counted_by_model_and_outcome() {
 async fn invented_model_names_add_no_series() {
     let fleet = TestFleet::pair().await;
 
-    for number in 0..200 {
+    let invent = async |number: u32| {
         let body = json!({"model": format!("invented-{number}"), "messages": []});
-        assert_eq!(fleet.api.post(CHAT, &body).await.status, 404);
+        let answer = fleet.api.post(CHAT, &body).await;
+        assert_eq!(answer.json["error"]["code"], "model_not_found");
+    };
+    invent(0).await;
+    let after_one = after_requests(&fleet, 1).await;
+
+    for number in 1..200 {
+        invent(number).await;
     }
 
     let page = after_requests(&fleet, 200).await;
+    assert_eq!(series(&page), series(&after_one));
     assert!(!page.body.contains("invented"));
     assert!(!fleet.admin.get("/stats").await.body.contains("invented"));
 }
