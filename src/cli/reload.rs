@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::ensure;
 use serde_json::{Map, Value};
-use tokio::{signal::unix::Signal, task::spawn_blocking, time::timeout};
+use tokio::{runtime::Handle, signal::unix::Signal, task::spawn_blocking, time::timeout};
 use toml::Table;
 use tracing::{error, info, warn};
 use xxhash_rust::xxh3::xxh3_64;
@@ -23,7 +23,7 @@ use super::{
     logging,
 };
 use crate::{
-    discovery::Sources,
+    discovery::{Registrations, Sources},
     fleet::Source,
     schedule::{Scheduler, Settings},
 };
@@ -44,6 +44,7 @@ pub struct Reloader {
     last_seen: Contents,
     scheduler: Scheduler,
     sources: Sources,
+    registrations: Registrations,
     credentials: Credentials,
 }
 
@@ -67,6 +68,7 @@ impl Reloader {
             tried,
             scheduler: router.scheduler.clone(),
             sources: router.sources.clone(),
+            registrations: router.registrations.clone(),
             credentials: router.credentials.clone(),
         };
         Ok((router, reloader))
@@ -134,6 +136,7 @@ impl Reloader {
         let patch = changed_settings(&self.current.config.settings(), &next.config.settings());
         if !patch.is_empty() {
             self.scheduler.patch_settings(&patch)?;
+            self.forget_saved(&patch);
         }
         let instances = next.config.instances.clone();
         (self.sources).reconcile(&self.scheduler, Source::Config, instances);
@@ -145,6 +148,18 @@ impl Reloader {
         }
         self.current = next;
         Ok(())
+    }
+
+    /// Otherwise the next start would bring back the values that the file has just replaced.
+    fn forget_saved(&self, replaced: &Map<String, Value>) {
+        let forgotten = (self.registrations).amend(|overlay| {
+            overlay
+                .settings
+                .retain(|key, _| !replaced.contains_key(key))
+        });
+        if let Err(error) = Handle::current().block_on(forgotten) {
+            warn!(%error, "a restart will bring back settings that the file has replaced");
+        }
     }
 }
 

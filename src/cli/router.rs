@@ -37,6 +37,7 @@ pub struct Router {
     pub scheduler: Scheduler,
     pub telemetry: Telemetry,
     pub(super) sources: Sources,
+    pub(super) registrations: Registrations,
     pub(super) credentials: Credentials,
     pub(super) draining: CancellationToken,
     clients: Seats,
@@ -51,31 +52,28 @@ impl Router {
         let clock = Arc::new(|| Instant::now().into_std());
         let seed = fastrand::u64(..);
         let scheduler = Scheduler::new(config.registry(), config.scheduler_config(), clock, seed);
+        let sources = Sources::default();
+        sources.reconcile(&scheduler, Source::Config, config.instances.clone());
         let mut router = Self {
             inference: inference.address()?,
             admin: admin.address()?,
             telemetry: Telemetry::new(config.telemetry.clone(), scheduler.clone())?,
+            registrations: Registrations::open(scheduler.clone(), config.state_file.clone())?,
             scheduler,
-            sources: Sources::default(),
+            sources,
             credentials,
             draining: CancellationToken::new(),
             clients: inference.seats(),
             shutdown: config.shutdown.clone(),
             tasks: JoinSet::new(),
         };
-        let listed = config.instances.clone();
-        (router.sources).reconcile(&router.scheduler, Source::Config, listed);
-        let registrations =
-            Registrations::open(router.scheduler.clone(), config.state_file.clone())?;
 
         router.export_traces();
-        router.spawn_background(&config, &registrations);
+        router.spawn_background(&config);
         router
             .tasks
             .spawn(inference.serve(router.inference_routes(&config)));
-        router
-            .tasks
-            .spawn(admin.serve(router.admin_routes(registrations)));
+        router.tasks.spawn(admin.serve(router.admin_routes()));
         router.announce(&config);
         Ok(router)
     }
@@ -133,12 +131,12 @@ impl Router {
         }
     }
 
-    fn admin_routes(&self, registrations: Registrations) -> GuardedAdmin {
+    fn admin_routes(&self) -> GuardedAdmin {
         GuardedAdmin {
             routes: admin::routes(AdminState {
                 scheduler: self.scheduler.clone(),
                 telemetry: self.telemetry.clone(),
-                registrations,
+                registrations: self.registrations.clone(),
                 sources: self.sources.clone(),
                 draining: self.draining.clone(),
             }),
@@ -147,7 +145,7 @@ impl Router {
         }
     }
 
-    fn spawn_background(&mut self, config: &Config, registrations: &Registrations) {
+    fn spawn_background(&mut self, config: &Config) {
         let (scheduler, sources) = (|| self.scheduler.clone(), || self.sources.clone());
         let tasks = &mut self.tasks;
         tasks.spawn(tick(scheduler()));
@@ -155,7 +153,7 @@ impl Router {
             scheduler(),
             self.credentials.engines.clone(),
         ));
-        tasks.spawn(registrations.clone().keep_pauses());
+        tasks.spawn(self.registrations.clone().keep_pauses());
         if !config.dns.is_empty() {
             tasks.spawn(discovery::watch_dns(
                 config.dns.clone(),
@@ -179,7 +177,7 @@ impl Router {
             tasks.spawn(discovery::share_state(
                 url,
                 scheduler(),
-                registrations.clone(),
+                self.registrations.clone(),
                 sources(),
             ));
         }

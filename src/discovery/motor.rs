@@ -2,13 +2,14 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
+    slice,
     sync::Arc,
 };
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Ledger, Registration};
+use super::{Overlay, Registration};
 use crate::{
     fleet::{Address, EndpointSpec, InstanceId, InstanceSpec, Role, SpecError},
     protocol::Protocol,
@@ -35,6 +36,11 @@ impl MotorError {
 pub struct MotorEvent {
     event: Kind,
     instances: Vec<MotorInstance>,
+    // A standalone deployer says these once, for all of its instances.
+    model_name: Option<Arc<str>>,
+    engine_type: Option<String>,
+    #[serde(rename = "dispatch_capabilities")]
+    capability: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -50,13 +56,14 @@ enum Kind {
 #[derive(Debug, Deserialize)]
 struct MotorInstance {
     id: i64,
-    model_name: Arc<str>,
+    job_name: Option<String>,
+    model_name: Option<Arc<str>>,
     role: Role,
     engine_type: Option<String>,
     /// Absent from controllers that predate it.
     dispatch_capabilities: Option<Vec<String>>,
     enable_multi_endpoints: Option<bool>,
-    /// A list, or a map by pod and then by id.
+    /// The controller's map by pod and then by id, or a standalone deployer's list.
     #[serde(default)]
     endpoints: Value,
 }
@@ -64,7 +71,6 @@ struct MotorInstance {
 #[derive(Deserialize)]
 struct MotorEndpoint {
     /// The data-parallel rank.
-    #[serde(default)]
     id: u32,
     address: Option<Address>,
     ip: Option<String>,
@@ -90,13 +96,13 @@ impl MotorEvent {
         self.instances.len()
     }
 
-    /// On an error the ledger is half changed, and must be discarded.
-    pub(super) fn apply(&self, ledger: &mut Ledger) -> Result<(), MotorError> {
+    /// On an error the overlay is half changed, and must be discarded.
+    pub(super) fn apply(&self, overlay: &mut Overlay) -> Result<(), MotorError> {
         let mut listed = HashSet::new();
         for instance in &self.instances {
-            let described = instance.registration()?;
+            let described = instance.registration(self)?;
             let id = described.spec.id.clone();
-            let known = ledger.instances.get(&id);
+            let known = overlay.instances.get(&id);
             if known.is_some_and(|known| known.motor.is_none()) {
                 return Err(MotorError::Taken(id.to_string()));
             }
@@ -107,14 +113,14 @@ impl MotorEvent {
                         .spec
                         .validate()
                         .map_err(|error| instance.invalid(error))?;
-                    ledger.instances.insert(id, described);
+                    overlay.instances.insert(id, described);
                 }
                 (Kind::Del, Some(known)) if contradicts(&described.spec, &known.spec) => {
                     return Err(MotorError::Mismatch(instance.id));
                 }
-                (Kind::Del, Some(_)) => ledger.forget(&id),
-                (Kind::Pause, Some(_)) => _ = ledger.paused.insert(id),
-                (Kind::Resume, Some(_)) => _ = ledger.paused.remove(&id),
+                (Kind::Del, Some(_)) => overlay.forget(&id),
+                (Kind::Pause, Some(_)) => _ = overlay.paused.insert(id),
+                (Kind::Resume, Some(_)) => _ = overlay.paused.remove(&id),
                 (Kind::Add | Kind::Set, _) | (_, None) => {}
             }
         }
@@ -122,11 +128,11 @@ impl MotorEvent {
             let is_absent = |id: &InstanceId, known: &mut Registration| {
                 known.motor.is_some() && !listed.contains(id)
             };
-            for (id, _) in ledger.instances.extract_if(.., is_absent) {
-                ledger.paused.remove(&id);
+            for (id, _) in overlay.instances.extract_if(.., is_absent) {
+                overlay.paused.remove(&id);
             }
         }
-        agree_on_protocols(ledger);
+        agree_on_protocols(overlay);
         Ok(())
     }
 }
@@ -138,9 +144,9 @@ fn contradicts(described: &InstanceSpec, known: &InstanceSpec) -> bool {
 }
 
 /// Gives each instance the best protocol that one of the opposite role also offers.
-fn agree_on_protocols(ledger: &mut Ledger) {
+fn agree_on_protocols(overlay: &mut Overlay) {
     let mut offered = HashSet::new();
-    for Registration { spec, motor } in ledger.instances.values() {
+    for Registration { spec, motor } in overlay.instances.values() {
         offered.extend(
             motor
                 .iter()
@@ -148,7 +154,7 @@ fn agree_on_protocols(ledger: &mut Ledger) {
                 .map(|&protocol| (spec.role, spec.models.clone(), protocol)),
         );
     }
-    for Registration { spec, motor } in ledger.instances.values_mut() {
+    for Registration { spec, motor } in overlay.instances.values_mut() {
         let Some(offers) = motor else { continue };
         let partner = if spec.role == Role::Prefill {
             Role::Decode
@@ -163,20 +169,22 @@ fn agree_on_protocols(ledger: &mut Ledger) {
 }
 
 impl MotorInstance {
-    fn registration(&self) -> Result<Registration, MotorError> {
+    fn registration(&self, event: &MotorEvent) -> Result<Registration, MotorError> {
+        if !self.endpoints.is_array() && (self.job_name.is_none() || self.model_name.is_none()) {
+            return Err(self.invalid("it needs job_name and model_name, or a list of endpoints"));
+        }
         let id = format!("motor-{}", self.id)
             .parse()
             .map_err(|error: SpecError| self.invalid(error))?;
         let servers = self.servers().map_err(|problem| self.invalid(problem))?;
         let mut spec = InstanceSpec::new(id, self.role, servers);
-        if !self.model_name.trim().is_empty() {
-            spec.models.push(self.model_name.clone());
-        }
+        let model = self.model_name.as_ref().or(event.model_name.as_ref());
+        spec.models
+            .extend(model.filter(|name| !name.trim().is_empty()).cloned());
         let mut offers = Vec::new();
-        if let (Role::Prefill | Role::Decode, Some(capabilities)) =
-            (self.role, &self.dispatch_capabilities)
+        if let (Role::Prefill | Role::Decode, Some(protocols)) = (self.role, self.protocols(event))
         {
-            offers = self.protocols(capabilities);
+            offers = protocols;
             if offers.is_empty() {
                 // Motor pairs such an instance with nothing, and so does a group of one role.
                 spec.group = Some(format!("{} without dispatch capabilities", self.role).into());
@@ -188,25 +196,30 @@ impl MotorInstance {
         })
     }
 
-    fn protocols(&self, capabilities: &[String]) -> Vec<Protocol> {
-        let is_vllm = self
-            .engine_type
-            .as_deref()
-            .is_some_and(|engine| engine.eq_ignore_ascii_case("vllm"));
+    /// `None` if nothing is said about its capabilities.
+    fn protocols(&self, event: &MotorEvent) -> Option<Vec<Protocol>> {
+        let (capabilities, engine) = match &self.dispatch_capabilities {
+            Some(own) => (own.as_slice(), self.engine_type.as_deref()),
+            None => (
+                slice::from_ref(event.capability.as_ref()?),
+                event.engine_type.as_deref().or(Some("vllm")),
+            ),
+        };
+        let is_vllm = engine.is_some_and(|engine| engine.eq_ignore_ascii_case("vllm"));
         let concurrent = if is_vllm {
             Protocol::VllmLayerwise
         } else {
             Protocol::Sglang
         };
         // Ascend's Mooncake connectors hand off as NIXL does: P first, then D with P's object.
-        [
+        let known = [
             ("concurrent_engine_sync", concurrent),
             ("prefill_handoff_decode", Protocol::VllmNixl),
-        ]
-        .into_iter()
-        .filter(|(name, _)| capabilities.iter().any(|listed| listed == name))
-        .map(|(_, protocol)| protocol)
-        .collect()
+        ];
+        let offered = known
+            .into_iter()
+            .filter(|(name, _)| capabilities.iter().any(|listed| listed == name));
+        Some(offered.map(|(_, protocol)| protocol).collect())
     }
 
     fn servers(&self) -> Result<Vec<EndpointSpec>, String> {
@@ -281,14 +294,14 @@ mod tests {
             "dispatch_capabilities": capabilities, "endpoints": [{"id": 0, "address": format!("engine:{id}")}]})
     }
 
-    fn send(ledger: &mut Ledger, event: &str, instances: &[Value]) -> Result<(), MotorError> {
+    fn send(overlay: &mut Overlay, event: &str, instances: &[Value]) -> Result<(), MotorError> {
         MotorEvent::deserialize(json!({"event": event, "instances": instances}))
             .unwrap()
-            .apply(ledger)
+            .apply(overlay)
     }
 
-    fn protocols(ledger: &Ledger) -> Vec<Option<Protocol>> {
-        ledger
+    fn protocols(overlay: &Overlay) -> Vec<Option<Protocol>> {
+        overlay
             .instances
             .values()
             .map(|known| known.spec.protocol)
@@ -302,34 +315,34 @@ mod tests {
             ("vllm", CONCURRENT, Protocol::VllmLayerwise),
             ("sglang", CONCURRENT, Protocol::Sglang),
         ] {
-            let mut ledger = Ledger::default();
+            let mut overlay = Overlay::default();
             send(
-                &mut ledger,
+                &mut overlay,
                 "add",
                 &[instance(1, "prefill", engine, &[capability])],
             )
             .unwrap();
-            assert_eq!(protocols(&ledger), [Some(protocol)]);
+            assert_eq!(protocols(&overlay), [Some(protocol)]);
         }
     }
 
     #[test]
     fn an_instance_with_two_capabilities_takes_the_best_that_a_partner_shares() {
-        let mut ledger = Ledger::default();
+        let mut overlay = Overlay::default();
         send(
-            &mut ledger,
+            &mut overlay,
             "add",
             &[instance(1, "prefill", "vllm", &[HANDOFF, CONCURRENT])],
         )
         .unwrap();
 
         send(
-            &mut ledger,
+            &mut overlay,
             "add",
             &[instance(2, "decode", "vllm", &[HANDOFF])],
         )
         .unwrap();
-        assert_eq!(protocols(&ledger), [Some(Protocol::VllmNixl); 2]);
+        assert_eq!(protocols(&overlay), [Some(Protocol::VllmNixl); 2]);
 
         let both = [1, 3].map(|id| {
             instance(
@@ -339,8 +352,23 @@ mod tests {
                 &[HANDOFF, CONCURRENT],
             )
         });
-        send(&mut ledger, "set", &both).unwrap();
-        assert_eq!(protocols(&ledger), [Some(Protocol::VllmLayerwise); 2]);
+        send(&mut overlay, "set", &both).unwrap();
+        assert_eq!(protocols(&overlay), [Some(Protocol::VllmLayerwise); 2]);
+    }
+
+    #[test]
+    fn a_standalone_deployer_describes_all_its_instances_at_once() {
+        let event = json!({"event": "set", "model_name": "m", "dispatch_capabilities": CONCURRENT,
+            "instances": [{"id": 1, "role": "decode", "endpoints": [{"id": 0, "address": "d:1"}]}]});
+        let mut overlay = Overlay::default();
+
+        MotorEvent::deserialize(event)
+            .unwrap()
+            .apply(&mut overlay)
+            .unwrap();
+
+        assert_eq!(protocols(&overlay), [Some(Protocol::VllmLayerwise)]);
+        assert_eq!(overlay.instances["motor-1"].spec.models, [Arc::from("m")]);
     }
 
     #[test]

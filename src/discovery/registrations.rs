@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, panic, path::PathBuf, sync::Arc};
 use serde_json::{Map, Value};
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
-use super::{Ledger, MotorError, MotorEvent, Registration, StateFileError, state_file::StateFile};
+use super::{MotorError, MotorEvent, Overlay, Registration, StateFileError, state_file::StateFile};
 use crate::{
     fleet::{Instance, InstanceId, InstanceSpec, OwnedElsewhere, Registered, Registry, Source},
     schedule::{Scheduler, Settings, SettingsError},
@@ -38,14 +38,14 @@ pub enum RegistrationError {
 #[derive(Clone)]
 pub struct Registrations {
     scheduler: Scheduler,
-    ledger: watch::Sender<Arc<Ledger>>,
-    /// Whoever holds this lock may change the ledger.
+    overlay: watch::Sender<Arc<Overlay>>,
+    /// Whoever holds this lock may change the overlay.
     file: Arc<Mutex<Option<StateFile>>>,
 }
 
 /// A change in the making. Dropping it changes nothing.
 struct Draft {
-    ledger: Ledger,
+    overlay: Overlay,
     file: OwnedMutexGuard<Option<StateFile>>,
 }
 
@@ -53,30 +53,31 @@ impl Registrations {
     /// Applies what the state file holds.
     pub fn open(scheduler: Scheduler, state_file: Option<PathBuf>) -> Result<Self, StateFileError> {
         let file = state_file.map(StateFile::new);
-        let mut ledger = Ledger::default();
+        let mut overlay = Overlay::default();
         if let Some(file) = &file {
-            ledger = file.load_or_create()?;
-            ledger.apply_since(&Ledger::default(), &scheduler);
+            overlay = file.load_or_create()?;
+            scheduler.update(|registry, _| overlay.displace_configured(registry));
+            overlay.apply_since(&Overlay::default(), &scheduler);
             tracing::info!(
-                instances = ledger.instances.len(),
-                paused = ledger.paused.len(),
-                settings = ?Vec::from_iter(ledger.settings.keys()),
+                instances = overlay.instances.len(),
+                paused = overlay.paused.len(),
+                settings = ?Vec::from_iter(overlay.settings.keys()),
                 "applied the state file"
             );
         }
         Ok(Self {
             scheduler,
-            ledger: watch::Sender::new(Arc::new(ledger)),
+            overlay: watch::Sender::new(Arc::new(overlay)),
             file: Arc::new(Mutex::new(file)),
         })
     }
 
-    pub fn ledger(&self) -> Arc<Ledger> {
-        self.ledger.borrow().clone()
+    pub fn overlay(&self) -> Arc<Overlay> {
+        self.overlay.borrow().clone()
     }
 
-    pub fn changes(&self) -> watch::Receiver<Arc<Ledger>> {
-        self.ledger.subscribe()
+    pub fn changes(&self) -> watch::Receiver<Arc<Overlay>> {
+        self.overlay.subscribe()
     }
 
     /// Another source's instance may be restated, which changes nothing, but not altered.
@@ -96,7 +97,7 @@ impl Registrations {
             spec: spec.clone(),
             motor: None,
         };
-        draft.ledger.instances.insert(id, registration);
+        draft.overlay.instances.insert(id, registration);
         let registered = self.commit(draft, |scheduler| {
             scheduler.update(|registry, _| registry.register(spec, Source::Api))
         });
@@ -111,7 +112,7 @@ impl Registrations {
         if would_return && !is_draining {
             return Err(OwnedElsewhere { id, owner: source }.into());
         }
-        draft.ledger.forget(&id);
+        draft.overlay.forget(&id);
         self.commit(draft, move |scheduler| {
             scheduler.update(|registry, _| registry.remove(&id));
         })
@@ -125,9 +126,9 @@ impl Registrations {
             return Err(RegistrationError::Draining(id.to_string()));
         }
         if paused {
-            draft.ledger.paused.insert(id.clone());
+            draft.overlay.paused.insert(id.clone());
         } else {
-            draft.ledger.paused.remove(&id);
+            draft.overlay.paused.remove(&id);
         }
         self.commit(draft, move |scheduler| {
             scheduler.update(|registry, _| registry.set_paused(&id, paused));
@@ -141,7 +142,7 @@ impl Registrations {
     ) -> Result<Settings, RegistrationError> {
         let mut draft = self.draft().await;
         self.scheduler.settings().patched(patch)?;
-        draft.ledger.settings.extend(patch.clone());
+        draft.overlay.settings.extend(patch.clone());
         let patch = patch.clone();
         let patched = self.commit(draft, move |scheduler| scheduler.patch_settings(&patch));
         Ok(patched.await??)
@@ -149,14 +150,14 @@ impl Registrations {
 
     pub async fn apply_motor_event(&self, event: MotorEvent) -> Result<(), RegistrationError> {
         let mut draft = self.draft().await;
-        event.apply(&mut draft.ledger)?;
+        event.apply(&mut draft.overlay)?;
         self.commit_difference(draft).await
     }
 
-    /// Makes any change to the ledger, such as one that another replica has made.
-    pub async fn amend(&self, change: impl FnOnce(&mut Ledger)) -> Result<(), RegistrationError> {
+    /// Makes any change to the overlay, such as one that another replica has made.
+    pub async fn amend(&self, change: impl FnOnce(&mut Overlay)) -> Result<(), RegistrationError> {
         let mut draft = self.draft().await;
-        change(&mut draft.ledger);
+        change(&mut draft.overlay);
         self.commit_difference(draft).await
     }
 
@@ -183,13 +184,13 @@ impl Registrations {
     /// Takes and returns the paused ids that are registered.
     async fn review_pauses(&self, were_present: &BTreeSet<InstanceId>) -> BTreeSet<InstanceId> {
         let mut draft = self.draft().await;
-        let mut present = draft.ledger.paused.clone();
+        let mut present = draft.overlay.paused.clone();
         self.scheduler.update(|registry, _| {
-            draft.ledger.apply_pauses(registry);
+            draft.overlay.apply_pauses(registry);
             present.retain(|id| registry.instance(id).is_some());
         });
         draft
-            .ledger
+            .overlay
             .paused
             .retain(|id| present.contains(id) || !were_present.contains(id));
         if let Err(error) = self.commit_difference(draft).await {
@@ -209,18 +210,18 @@ impl Registrations {
     async fn draft(&self) -> Draft {
         let file = self.file.clone().lock_owned().await;
         Draft {
-            ledger: Ledger::clone(&self.ledger()),
+            overlay: Overlay::clone(&self.overlay()),
             file,
         }
     }
 
     async fn commit_difference(&self, draft: Draft) -> Result<(), RegistrationError> {
-        let old = self.ledger();
-        if draft.ledger == *old {
+        let old = self.overlay();
+        if draft.overlay == *old {
             return Ok(());
         }
-        draft.ledger.validate()?;
-        let new = draft.ledger.clone();
+        draft.overlay.validate()?;
+        let new = draft.overlay.clone();
         self.commit(draft, move |scheduler| new.apply_since(&old, scheduler))
             .await
     }
@@ -232,20 +233,20 @@ impl Registrations {
         draft: Draft,
         effect: impl FnOnce(&Scheduler) -> R + Send + 'static,
     ) -> Result<R, RegistrationError> {
-        if draft.ledger.instances.len() > MAX_INSTANCES {
+        if draft.overlay.instances.len() > MAX_INSTANCES {
             return Err(RegistrationError::Full);
         }
         let this = self.clone();
         let task = tokio::task::spawn_blocking(move || {
-            let Draft { ledger, file } = draft;
-            if ledger == *this.ledger() {
+            let Draft { overlay, file } = draft;
+            if overlay == *this.overlay() {
                 return Ok(effect(&this.scheduler));
             }
             if let Some(file) = &*file {
-                file.save(&ledger)?;
+                file.save(&overlay)?;
             }
             let outcome = effect(&this.scheduler);
-            this.ledger.send_replace(Arc::new(ledger));
+            this.overlay.send_replace(Arc::new(overlay));
             Ok(outcome)
         });
         task.await

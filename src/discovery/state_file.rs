@@ -1,4 +1,4 @@
-//! The ledger on disk. A crash at any moment leaves either the old file or the new one.
+//! The overlay on disk. A crash at any moment leaves either the old file or the new one.
 
 use std::{
     fs::{self, File},
@@ -8,7 +8,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::Ledger;
+use super::Overlay;
 
 const VERSION: u64 = 1;
 
@@ -31,7 +31,7 @@ pub enum StateFileError {
 #[derive(Serialize, Deserialize)]
 struct Contents<L> {
     version: u64,
-    ledger: L,
+    overlay: L,
 }
 
 /// Read first, since another version may lay out the rest differently.
@@ -54,17 +54,17 @@ impl StateFile {
     }
 
     /// A missing or blank file is written at once, so that a bad path shows at start-up.
-    pub(super) fn load_or_create(&self) -> Result<Ledger, StateFileError> {
-        if let Some(ledger) = self.load()? {
-            return Ok(ledger);
+    pub(super) fn load_or_create(&self) -> Result<Overlay, StateFileError> {
+        if let Some(overlay) = self.load()? {
+            return Ok(overlay);
         }
         fs::create_dir_all(self.folder()).map_err(|cause| self.unwritable(cause))?;
-        self.save(&Ledger::default())?;
-        Ok(Ledger::default())
+        self.save(&Overlay::default())?;
+        Ok(Overlay::default())
     }
 
     /// `None` if the file is missing or blank.
-    pub fn load(&self) -> Result<Option<Ledger>, StateFileError> {
+    pub fn load(&self) -> Result<Option<Overlay>, StateFileError> {
         let bytes = match fs::read(&self.path) {
             Ok(bytes) => bytes,
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Vec::new(),
@@ -87,19 +87,19 @@ impl StateFile {
                 found: version,
             });
         }
-        let contents: Contents<Ledger> =
+        let contents: Contents<Overlay> =
             serde_json::from_slice(json).map_err(|error| self.damaged(error))?;
         contents
-            .ledger
+            .overlay
             .validate()
             .map_err(|problem| self.damaged(problem))?;
-        Ok(Some(contents.ledger))
+        Ok(Some(contents.overlay))
     }
 
-    /// Blocks until the ledger is on disk.
-    pub(super) fn save(&self, ledger: &Ledger) -> Result<(), StateFileError> {
+    /// Blocks until the overlay is on disk.
+    pub(super) fn save(&self, overlay: &Overlay) -> Result<(), StateFileError> {
         let draft = self.path.with_added_extension("tmp");
-        if let Err(cause) = self.replace(&draft, ledger) {
+        if let Err(cause) = self.replace(&draft, overlay) {
             fs::remove_file(&draft).ok();
             return Err(self.unwritable(cause));
         }
@@ -111,10 +111,10 @@ impl StateFile {
         Ok(())
     }
 
-    fn replace(&self, draft: &Path, ledger: &Ledger) -> io::Result<()> {
+    fn replace(&self, draft: &Path, overlay: &Overlay) -> io::Result<()> {
         let mut json = serde_json::to_vec_pretty(&Contents {
             version: VERSION,
-            ledger,
+            overlay,
         })?;
         json.push(b'\n');
         let mut file = File::create(draft)?;

@@ -9,7 +9,7 @@ use tokio::{
 
 use super::{
     ShareUrl,
-    ledger_sync::LedgerSync,
+    overlay_sync::OverlaySync,
     peers::{HEARTBEAT, Peers},
     store::{Message, Position, Store},
 };
@@ -23,14 +23,14 @@ const SOURCE: &str = "share";
 /// How often the scheduler is asked for news, while there is some and while there is none.
 const BUSY_PACE: Duration = Duration::from_millis(2);
 const IDLE_PACE: Duration = Duration::from_millis(20);
-/// The ledger is compared this often even without a notice, which refills an emptied store.
-const LEDGER_PACE: Duration = Duration::from_secs(2);
+/// The overlay is compared this often even without a notice, which refills an emptied store.
+const OVERLAY_PACE: Duration = Duration::from_secs(2);
 /// The longest that shared prefixes wait for this replica's first probes.
 const WARM_UP: Duration = Duration::from_secs(10);
 
 /// Shares this replica's state with the others, for ever.
 ///
-/// It is no `async fn`, so that it notes the ledger before the admin API can change it.
+/// It is no `async fn`, so that it notes the overlay before the admin API can change it.
 pub fn share_state(
     url: ShareUrl,
     scheduler: Scheduler,
@@ -41,7 +41,7 @@ pub fn share_state(
         "{:016x}",
         getrandom::u64().unwrap_or_else(|_| fastrand::u64(..))
     );
-    let ledger = LedgerSync::new(registrations.clone(), id.clone());
+    let overlay = OverlaySync::new(registrations.clone(), id.clone());
     scheduler.keep_journal(true);
     let replica = Replica {
         id,
@@ -50,9 +50,9 @@ pub fn share_state(
         registrations,
         sources,
         started: Instant::now(),
-        ledger_changed: Notify::new(),
+        overlay_changed: Notify::new(),
     };
-    replica.run(ledger)
+    replica.run(overlay)
 }
 
 struct Replica {
@@ -62,11 +62,11 @@ struct Replica {
     registrations: Registrations,
     sources: Sources,
     started: Instant,
-    ledger_changed: Notify,
+    overlay_changed: Notify,
 }
 
 impl Replica {
-    async fn run(self, mut ledger: LedgerSync) {
+    async fn run(self, mut overlay: OverlaySync) {
         let mut back_off = BackOff::new(Duration::from_millis(100), Duration::from_secs(3));
         let mut position = Position {
             reports: Position::START.into(),
@@ -74,34 +74,34 @@ impl Replica {
         };
         loop {
             let began = Instant::now();
-            let Err(error) = self.stay_connected(&mut ledger, &mut position).await;
+            let Err(error) = self.stay_connected(&mut overlay, &mut position).await;
             self.scheduler.set_peer_loads(&[]);
             self.sources.failed(
                 SOURCE,
                 format_args!("serving without the other replicas: {}: {error}", self.url),
             );
-            if began.elapsed() > LEDGER_PACE {
+            if began.elapsed() > OVERLAY_PACE {
                 back_off.reset();
             }
             let (mut changes, retry_at) = (
                 self.registrations.changes(),
                 Instant::now() + back_off.next_wait(),
             );
-            ledger.note_changes();
+            overlay.note_changes();
             while let Ok(Ok(())) = tokio::time::timeout_at(retry_at, changes.changed()).await {
-                ledger.note_changes();
+                overlay.note_changes();
             }
         }
     }
 
     async fn stay_connected(
         &self,
-        ledger: &mut LedgerSync,
+        overlay: &mut OverlaySync,
         position: &mut Position,
     ) -> anyhow::Result<Infallible> {
         let connect = || Store::connect(&self.url, &self.id);
         let (writer, reader) = tokio::try_join!(connect(), connect())?;
-        // An amendment of the ledger is never cut short: the traffic's error waits for its end.
+        // An amendment of the overlay is never cut short: the traffic's error waits for its end.
         let broken = Notify::new();
         let traffic = async {
             let Err(error) =
@@ -110,7 +110,7 @@ impl Replica {
             Ok(error)
         };
         let (error, ()) =
-            tokio::try_join!(traffic, self.sync_ledger(writer.clone(), ledger, &broken))?;
+            tokio::try_join!(traffic, self.sync_overlay(writer.clone(), overlay, &broken))?;
         Err(error)
     }
 
@@ -165,7 +165,7 @@ impl Replica {
                 match message {
                     Message::Load(load) => peers.heard(sender, load, now),
                     Message::Prefix(prefix) => prefixes.push(prefix),
-                    Message::LedgerChanged => self.ledger_changed.notify_one(),
+                    Message::OverlayChanged => self.overlay_changed.notify_one(),
                 }
             }
             if !prefixes.is_empty() {
@@ -190,16 +190,16 @@ impl Replica {
     }
 
     /// Returns when the store fails, or once told that the connection is `broken`.
-    async fn sync_ledger(
+    async fn sync_overlay(
         &self,
         mut store: Store,
-        ledger: &mut LedgerSync,
+        overlay: &mut OverlaySync,
         broken: &Notify,
     ) -> anyhow::Result<()> {
         let mut changes = self.registrations.changes();
         loop {
-            ledger.exchange(&mut store).await?;
-            match ledger.adopt().await {
+            overlay.exchange(&mut store).await?;
+            match overlay.adopt().await {
                 Ok(()) => self.sources.succeeded(SOURCE),
                 Err(error) => self.sources.failed(SOURCE, format_args!("{error:#}")),
             }
@@ -207,7 +207,7 @@ impl Replica {
                 biased;
                 () = broken.notified() => return Ok(()),
                 Ok(()) = changes.changed() => {}
-                _ = timeout(LEDGER_PACE, self.ledger_changed.notified()) => {}
+                _ = timeout(OVERLAY_PACE, self.overlay_changed.notified()) => {}
             }
         }
     }

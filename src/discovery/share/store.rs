@@ -12,8 +12,8 @@ use crate::schedule::{LoadSnapshot, PrefixPlacement};
 
 // The version is in every key, so replicas with different formats never read each other's.
 /// A hash of entries.
-const LEDGER: &str = "baton:v1:ledger";
-/// A stream of loads, and of notices that the ledger has changed.
+const OVERLAY: &str = "baton:v1:overlay";
+/// A stream of loads, and of notices that the overlay has changed.
 const REPORTS: &str = "baton:v1:reports";
 /// A stream of prefixes, long enough to warm the index of a replica that joins.
 const PREFIXES: &str = "baton:v1:prefixes";
@@ -29,7 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 pub(super) enum Message {
     Load(LoadSnapshot),
     Prefix(PrefixPlacement),
-    LedgerChanged,
+    OverlayChanged,
 }
 
 /// The last entry read from each stream.
@@ -81,7 +81,7 @@ impl Store {
             let json = serde_json::to_string(message)?;
             let (stream, kept) = match message {
                 Message::Prefix(_) => (PREFIXES, PREFIXES_KEPT),
-                Message::Load(_) | Message::LedgerChanged => {
+                Message::Load(_) | Message::OverlayChanged => {
                     load_bytes += json.len();
                     (REPORTS, REPORTS_KEPT)
                 }
@@ -133,7 +133,7 @@ impl Store {
     }
 
     /// An entry that cannot be read counts as missing, so a replica that has it writes it again.
-    pub async fn read_ledger(&mut self) -> RedisResult<Entries> {
+    pub async fn read_overlay(&mut self) -> RedisResult<Entries> {
         let mut commands = Pipeline::new();
         for stream in [REPORTS, PREFIXES] {
             commands
@@ -141,7 +141,7 @@ impl Store {
                 .arg((stream, STREAM_LIFETIME_SECS))
                 .ignore();
         }
-        commands.cmd("HGETALL").arg(LEDGER);
+        commands.cmd("HGETALL").arg(OVERLAY);
         let (fields,): (HashMap<String, Vec<u8>>,) =
             commands.query_async(&mut self.connection).await?;
         let read =
@@ -150,7 +150,7 @@ impl Store {
     }
 
     /// This may overwrite a newer entry. Its writer then hears of the change, and restores it.
-    pub async fn write_ledger(
+    pub async fn write_overlay(
         &mut self,
         entries: &Entries,
         forgotten: &[String],
@@ -162,12 +162,12 @@ impl Store {
         for (key, entry) in &entries.0 {
             commands
                 .cmd("HSET")
-                .arg((LEDGER, key, serde_json::to_string(entry)?));
+                .arg((OVERLAY, key, serde_json::to_string(entry)?));
         }
         for key in forgotten {
-            commands.cmd("HDEL").arg((LEDGER, key));
+            commands.cmd("HDEL").arg((OVERLAY, key));
         }
         commands.exec_async(&mut self.connection).await?;
-        self.send(&[Message::LedgerChanged]).await.map(drop)
+        self.send(&[Message::OverlayChanged]).await.map(drop)
     }
 }

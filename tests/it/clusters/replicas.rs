@@ -288,7 +288,7 @@ async fn a_store_that_comes_back_empty_loses_nothing_not_even_changes_made_witho
     eventually(async || {
         fleet
             .store
-            .command(&["HLEN", "baton:v1:ledger"])
+            .command(&["HLEN", "baton:v1:overlay"])
             .await
             .trim()
             == "7"
@@ -321,7 +321,7 @@ async fn an_entry_that_cannot_be_applied_is_reported_and_holds_up_no_other() {
         .store
         .command(&[
             "HSET",
-            "baton:v1:ledger",
+            "baton:v1:overlay",
             "setting/levitate",
             newer,
             "pause/p3",

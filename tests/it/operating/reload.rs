@@ -117,3 +117,28 @@ async fn sighup_reloads_and_never_ends_the_process() {
     baton.logs("reloaded").await;
     assert_eq!(baton.admin.get("/livez").await.status, 200);
 }
+
+#[tokio::test]
+async fn a_restart_keeps_whichever_change_came_last() {
+    let hybrid = engine(Role::Hybrid).await;
+    let folder = Folder::new();
+    let flags = "--config baton.toml --state-file state.json";
+    folder.write("baton.toml", listed("moved", &hybrid));
+    let mut baton = folder.start(flags).await;
+    let patch = json!({"batch_cap": 9, "policy": "round-robin"});
+    baton.admin.patch("/settings", &patch).await;
+    baton.admin.delete("/instances/moved").await;
+    let form = json!({"role": "decode", "url": hybrid.url()});
+    assert_eq!(baton.admin.put("/instances/moved", &form).await.status, 201);
+    let changed = "batch_cap = 2\n".to_owned() + &listed("moved", &hybrid);
+    folder.write("baton.toml", changed);
+    baton.logs("reloaded").await;
+    drop(baton);
+
+    let baton = folder.start(flags).await;
+
+    assert_eq!(setting(&baton, "batch_cap").await, 2);
+    assert_eq!(setting(&baton, "policy").await, "round-robin");
+    let moved = baton.admin.get("/instances/moved").await;
+    assert_eq!(moved.json["role"], "decode");
+}

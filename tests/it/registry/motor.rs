@@ -109,6 +109,8 @@ async fn a_refused_event_gets_motors_error_shape_and_changes_nothing() {
     send(&fleet, "add", &[&described(1, &prefill)]).await;
     let mut bad_port = described(3, &decode);
     bad_port["endpoints"]["127.0.0.1"]["0"]["business_port"] = "eighty".into();
+    let mut nameless = described(4, &decode);
+    nameless["job_name"].take();
     let raw = |body| {
         fleet
             .admin
@@ -120,6 +122,7 @@ async fn a_refused_event_gets_motors_error_shape_and_changes_nothing() {
         (raw("").await, 400),
         (raw("{").await, 400),
         (send(&fleet, "explode", &[]).await, 400),
+        (send(&fleet, "add", &[&nameless]).await, 400),
         (
             send(&fleet, "set", &[&described(2, &decode), &bad_port]).await,
             400,
@@ -132,4 +135,21 @@ async fn a_refused_event_gets_motors_error_shape_and_changes_nothing() {
         );
     }
     assert_eq!(ids(&fleet.admin.get("/instances").await), ["motor-1"]);
+}
+
+#[tokio::test]
+async fn a_standalone_deployer_gives_only_ids_roles_and_addresses() {
+    let (fleet, [prefill, decode]) = (empty_fleet().await, pair().await);
+    let [p, d] = [(1, &prefill), (2, &decode)].map(|(id, engine)| {
+        let endpoint = json!({"id": 0, "address": engine.address().to_string()});
+        json!({"id": id, "role": engine.config().role, "endpoints": [endpoint]})
+    });
+
+    assert_eq!(send(&fleet, "set", &[&p, &d]).await.status, 200);
+
+    eventually(async || fleet.admin.get("/readyz?strict").await.status == 200).await;
+    assert_eq!(
+        fleet.chat("hello").await.header("x-baton-decode"),
+        "motor-2"
+    );
 }

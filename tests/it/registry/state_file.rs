@@ -62,10 +62,10 @@ async fn registrations_removals_pauses_and_settings_survive_a_restart() {
 async fn a_saved_pause_waits_for_its_instance_to_be_discovered() {
     let (folder, engine) = (tempdir().unwrap(), hybrid().await);
     let path = folder.path().join("state.json");
-    let ledger = json!({"instances": {}, "paused": ["pool@127.0.0.1"], "settings": {}});
+    let overlay = json!({"instances": {}, "paused": ["pool@127.0.0.1"], "settings": {}});
     fs::write(
         &path,
-        format!("\u{feff}{}\r\n", json!({"version": 1, "ledger": ledger})),
+        format!("\u{feff}{}\r\n", json!({"version": 1, "overlay": overlay})),
     )
     .unwrap();
     let source =
@@ -111,9 +111,9 @@ async fn a_change_that_cannot_be_saved_is_not_made() {
 async fn a_damaged_or_newer_file_stops_start_up_and_is_left_alone() {
     let folder = tempdir().unwrap();
     let path = folder.path().join("state.json");
-    let bad_setting = r#"{"version": 1, "ledger": {"instances": {}, "paused": [], "settings": {"batch_cap": 0}}}"#;
+    let bad_setting = r#"{"version": 1, "overlay": {"instances": {}, "paused": [], "settings": {"batch_cap": 0}}}"#;
     for (text, complaint) in [
-        (r#"{"version": 1, "ledger": {"insta"#, "damaged"),
+        (r#"{"version": 1, "overlay": {"insta"#, "damaged"),
         ("listen = 8800", "damaged"),
         (bad_setting, "batch_cap"),
         (r#"{"version": 2, "fleet": []}"#, "version 2"),

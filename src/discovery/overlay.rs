@@ -1,4 +1,4 @@
-//! Everything that the admin API has changed, as one value that can be saved and shared.
+//! What the admin API has laid over the configuration, as one value that can be saved and shared.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,7 +14,7 @@ use crate::{
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Ledger {
+pub struct Overlay {
     pub instances: BTreeMap<InstanceId, Registration>,
     /// Of any source, and perhaps not yet discovered.
     pub paused: BTreeSet<InstanceId>,
@@ -41,8 +41,8 @@ impl Registration {
     }
 }
 
-impl Ledger {
-    /// Checks a ledger that came from outside.
+impl Overlay {
+    /// Checks an overlay that came from outside.
     pub(super) fn validate(&self) -> Result<(), RegistrationError> {
         for (id, Registration { spec, .. }) in &self.instances {
             let invalid = |problem| RegistrationError::Invalid {
@@ -64,7 +64,17 @@ impl Ledger {
         self.paused.remove(id);
     }
 
-    /// Brings the scheduler from `old` to this ledger, which must be valid.
+    /// At start-up: an id that the API held before stays the API's, as it does through a reload.
+    pub(super) fn displace_configured(&self, registry: &mut Registry) {
+        for id in self.instances.keys() {
+            if registry.instance(id).is_some() {
+                tracing::warn!(instance = %id, "a saved registration replaces the configured one");
+                registry.remove(id);
+            }
+        }
+    }
+
+    /// Brings the scheduler from `old` to this overlay, which must be valid.
     pub(super) fn apply_since(&self, old: &Self, scheduler: &Scheduler) {
         scheduler.update(|registry, _| self.apply_instances(old, registry));
         let mut changed = self.settings.clone();
