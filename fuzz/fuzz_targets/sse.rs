@@ -2,7 +2,7 @@
 #![no_main]
 
 use baton_fuzz::{
-    protocol::{Request, Route, continuation::Delivered, merge::Merger, read_event},
+    protocol::{EventReader, Request, Route, continuation::Delivered, merge::Merger, read_event},
     wire::{SseFramer, sse_events},
 };
 use bytes::Bytes;
@@ -21,11 +21,14 @@ fuzz_target!(|input: &[u8]| {
     let chat = Bytes::from_static(br#"{"messages":[{}],"max_tokens":4}"#);
     let chat = Request::parse(Route::Chat, chat, 8).unwrap().into();
     let mut delivered = Delivered::of(&chat, None).unwrap();
+    let mut reader = EventReader::default();
     for data in &data {
         for route in [Route::Responses, Route::Messages, Route::Generate] {
             read_event(route, data);
         }
-        delivered.note(&read_event(Route::Chat, data), data);
+        let event = reader.read(Route::Chat, data);
+        assert_eq!(event, read_event(Route::Chat, data));
+        delivered.note(&event, data);
     }
     delivered.rest();
     delivered.restyle_events(&relayed);

@@ -1,6 +1,8 @@
 //! Calls the engine that answers, and waits until its reply has proved good. Until then the
 //! client has seen nothing, so any failure can still be retried.
 
+use std::pin::pin;
+
 use bytes::Bytes;
 use http::{HeaderValue, Response, header};
 use tokio::time::{Instant, timeout_at};
@@ -15,7 +17,7 @@ use super::{
     upstream::{EventSource, Upstream},
 };
 use crate::{
-    protocol::{Call, Cut, Event, Route, Usage, read_answer, read_event, synthetic},
+    protocol::{Call, Cut, Event, EventReader, Route, Usage, read_answer, synthetic},
     wire::{JsonError, Object, sse_events},
 };
 
@@ -62,7 +64,9 @@ pub async fn open(
     } else {
         Phase::Answer
     };
-    let exchanged = prefill.beside(attempt.within(phase, exchange)).await?;
+    let exchanged = prefill
+        .beside(pin!(attempt.within(phase, pin!(exchange))))
+        .await?;
     let (mut reply, begun) = exchanged.map_err(|cause| leg.fail(cause))?;
     if prefill.is_awaited {
         prefill.finished().await?;
@@ -116,7 +120,7 @@ async fn hold(attempt: &Attempt, reply: &mut Reply) -> Result<EventSource, Cause
         && let Ok(events) = timeout_at(until, source.next(reply)).await
     {
         let events = events?.ok_or(TransportError::Closed)?;
-        let verdict = first_verdict(attempt.job.route, &events);
+        let verdict = first_verdict(&mut source.reader, attempt.job.route, &events);
         if verdict == Some(Verdict::Content) && held.is_empty() {
             return Ok(source.holding(events, true));
         }
@@ -152,10 +156,10 @@ enum Verdict {
     Cut(Cut, Vec<u8>),
 }
 
-fn first_verdict(route: Route, events: &[u8]) -> Option<Verdict> {
+fn first_verdict(reader: &mut EventReader, route: Route, events: &[u8]) -> Option<Verdict> {
     sse_events(events).find_map(|event| {
         let data = event.data()?;
-        let read = read_event(route, &data);
+        let read = reader.read(route, &data);
         let cut = read.cut.map(|cut| Verdict::Cut(cut, data.to_vec()));
         cut.or(read.is_content().then_some(Verdict::Content))
     })
@@ -171,8 +175,9 @@ async fn whole(
     let answer = Object::parse(body.clone());
     let read = match &answer {
         Ok(answer) => read_answer(job.route, answer.members()),
-        // A body that ends with its connection has no other sign of having been cut.
-        Err(JsonError::Truncated(_)) => return Err(leg.fail(TransportError::Closed.into())),
+        Err(error) if is_cut(job.route, &body, *error) => {
+            return Err(leg.fail(TransportError::Closed.into()));
+        }
         Err(_) => Event::default(),
     };
     match read.cut {
@@ -205,6 +210,15 @@ async fn whole(
         usage,
         is_recomputed,
     })
+}
+
+/// A body that ends with its connection has no other sign of having been cut.
+fn is_cut(route: Route, body: &[u8], error: JsonError) -> bool {
+    match body.trim_ascii() {
+        [] => !matches!(route, Route::OneLeg(_)),
+        [b'{', .., b'}'] | [b'[', .., b']'] => matches!(error, JsonError::Truncated(_)),
+        [first, ..] => matches!(first, b'{' | b'['),
+    }
 }
 
 /// The answer when P has finished the request alone.

@@ -1,6 +1,9 @@
 //! One try at one sequence, with ids of its own: a hand-off is never replayed.
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    pin::Pin,
+    sync::{Arc, LazyLock},
+};
 
 use bytes::Bytes;
 use http::Method;
@@ -109,7 +112,7 @@ impl Attempt {
     pub async fn within<T>(
         &self,
         phase: Phase,
-        work: impl Future<Output = Result<T, Cause>>,
+        work: Pin<&mut impl Future<Output = Result<T, Cause>>>,
     ) -> Result<T, Cause> {
         let limit = phase.limit(&self.job.shared.config.timeouts);
         timeout_at(after(self.started, limit), work)

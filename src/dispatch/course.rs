@@ -32,6 +32,7 @@ pub struct Course {
     /// The instances of the latest attempt.
     pub served_by: ServedBy,
     avoid: Vec<EndpointKey>,
+    blamed: Vec<EndpointKey>,
     attempts_made: u32,
 }
 
@@ -43,6 +44,7 @@ impl Course {
             only,
             served_by: ServedBy::default(),
             avoid: Vec::new(),
+            blamed: Vec::new(),
             attempts_made: 0,
         }
     }
@@ -119,14 +121,13 @@ impl Course {
             }
         };
         for (key, verdict) in verdicts {
-            if !self.avoid.contains(&key) {
-                self.avoid.push(key);
-                if let Some(verdict) = verdict {
-                    self.job
-                        .shared
-                        .scheduler
-                        .update(|registry, now| registry.report(key, verdict, now));
-                }
+            self.avoid.push(key);
+            if let Some(verdict) = verdict.filter(|_| !self.blamed.contains(&key)) {
+                self.blamed.push(key);
+                self.job
+                    .shared
+                    .scheduler
+                    .update(|registry, now| registry.report(key, verdict, now));
             }
         }
     }

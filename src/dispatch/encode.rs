@@ -1,5 +1,7 @@
 //! The encode stage: every item of media at once, each under its own lease.
 
+use std::pin::pin;
+
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
@@ -11,9 +13,9 @@ use super::{
     leg::{Leg, Phase},
 };
 use crate::{
-    fleet::EndpointKey,
+    fleet::{EndpointKey, Role},
     protocol::{Call, Route, Usage, encode},
-    schedule::EncodeDemand,
+    schedule::{EncodeDemand, Refusal},
     wire::Edits,
 };
 
@@ -39,6 +41,22 @@ pub async fn run(
         served_by: Mutex::new(served_by),
     };
     let items = encode::items(&attempt.sequence);
+    if let Some(pin) = &attempt.job.wishes.encode_pin {
+        let role = attempt
+            .job
+            .shared
+            .scheduler
+            .read(|registry| Some(registry.instance(pin)?.spec().role));
+        // Without media no E is leased, so nothing else would notice.
+        if items.is_empty() && role != Some(Role::Encode) {
+            return Err(Refusal::BadPin {
+                role: Role::Encode,
+                why: "does not exist",
+                transient: false,
+            }
+            .into());
+        }
+    }
     let calls = stream::iter(0..items.len()).map(|index| stage.encode(items[index]));
     let replies: Vec<Option<Bytes>> = calls.buffer_unordered(ITEMS_AT_ONCE).try_collect().await?;
     Ok(encode::merged(replies.into_iter().flatten()))
@@ -85,7 +103,7 @@ impl Stage<'_> {
             Ok(reply.whole(attempt.reply_limit()).await?)
         };
         let reply = attempt
-            .within(Phase::FirstToken, exchange)
+            .within(Phase::FirstToken, pin!(exchange))
             .await
             .map_err(|cause| leg.fail(cause))?;
         leg.served(Usage::default());

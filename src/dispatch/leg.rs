@@ -185,10 +185,12 @@ fn describe(cause: &Cause) -> (StatusCode, &'static str, String) {
     let bad_gateway = |code, what: String| (StatusCode::BAD_GATEWAY, code, what);
     match cause {
         Cause::Transport(
-            error @ (TransportError::Connect(_)
-            | TransportError::ConnectTimeout(_)
-            | TransportError::Tls(_)),
+            error @ (TransportError::Connect(_) | TransportError::ConnectTimeout(_)),
         ) => bad_gateway("engine_unreachable", format!("is unreachable: {error}")),
+        Cause::Transport(TransportError::Tls(_)) => bad_gateway(
+            "engine_unreachable",
+            "is unreachable: the TLS handshake failed".to_owned(),
+        ),
         Cause::Transport(error @ TransportError::Stale) => {
             bad_gateway("stale_connection", format!("failed: {error}"))
         }

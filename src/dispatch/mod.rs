@@ -6,6 +6,9 @@
 //! From the outside in: `serve` reads the request; `samples` fans it out if need be; a `course`
 //! makes attempts until one gives an answer; each attempt follows one of the `plans`, made of
 //! `leg`s; `answer` waits until a reply has proved good; and `relay` passes a stream on.
+//!
+//! Whatever wraps a future here takes it pinned. Taken by value, it would be stored twice and copied
+//! once at each level, and the levels multiply.
 
 mod admit;
 mod answer;
@@ -45,6 +48,7 @@ pub use self::callback::CALLBACK_PATH;
 pub use self::client::crypto_provider;
 pub use self::client::{Client, ClientOptions, Reply, TransportError};
 pub use self::config::{CallbackBase, DispatchConfig, Limits, RetryConfig, Timeouts};
+pub use self::headers::REQUEST_ID;
 use self::{callback::Callbacks, stored::StoredResponses, upload::Uploads};
 use crate::{schedule::Scheduler, telemetry::Telemetry};
 

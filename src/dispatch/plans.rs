@@ -1,6 +1,6 @@
 //! The four ways to call an attempt's legs: one alone, P then D, both at once, or D then P.
 
-use std::future::pending;
+use std::{future::pending, pin::pin};
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
@@ -90,7 +90,7 @@ async fn sequential(attempt: &Attempt, pair: Pair, plan: Sequential) -> Result<A
         let next = (plan.after_prefill)(&handoff, &body).map_err(Cause::Unusable)?;
         Ok((reply, body, known, next))
     };
-    let exchanged = attempt.within(Phase::FirstToken, exchange).await;
+    let exchanged = attempt.within(Phase::FirstToken, pin!(exchange)).await;
     let (reply, body, mut known, next) = exchanged.map_err(|cause| prefill.fail(cause))?;
     prefill.prefilled(known.usage);
     prefill.answered();
@@ -149,7 +149,7 @@ async fn concurrent(attempt: &Attempt, pair: Pair, plan: Concurrent) -> Result<A
             return pending().await;
         }
         let reply = owned
-            .within(Phase::FirstToken, owned.fetch(outgoing))
+            .within(Phase::FirstToken, pin!(owned.fetch(outgoing)))
             .await?;
         let known = Prefilled::read(&owned, protocol, &reply)?;
         match Json::parse(&reply) {
@@ -190,7 +190,7 @@ async fn callback(attempt: &Attempt, pair: Pair, plan: Callback) -> Result<Answe
         Prefilled::read(
             &owned,
             protocol,
-            &owned.within(Phase::FirstToken, exchange).await?,
+            &owned.within(Phase::FirstToken, pin!(exchange)).await?,
         )
     });
     answer::open(attempt, decode, to_decode, prefill, || {}).await

@@ -2,7 +2,7 @@
 
 use std::{
     future::poll_fn,
-    pin::pin,
+    pin::Pin,
     task::{Context, Poll},
     time::Duration,
 };
@@ -151,8 +151,10 @@ impl Prefill {
     }
 
     /// Runs D's `work`, but gives up at once if P fails: D could otherwise wait for minutes.
-    pub async fn beside<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Failure> {
-        let mut work = pin!(work);
+    pub async fn beside<T>(
+        &mut self,
+        mut work: Pin<&mut impl Future<Output = T>>,
+    ) -> Result<T, Failure> {
         poll_fn(|cx| {
             self.poll(cx)?;
             work.as_mut().poll(cx).map(Ok)

@@ -15,7 +15,7 @@ use super::{
     upstream::Upstream,
 };
 use crate::{
-    protocol::{Cut, Sequence, Usage, read_event, synthetic::error_event},
+    protocol::{Cut, Sequence, Usage, synthetic::error_event},
     wire::{sse_events, write_event},
 };
 
@@ -86,7 +86,7 @@ impl Relay {
         for event in sse_events(&events) {
             let mut rewritten = None;
             if let Some(data) = event.data().filter(|_| !is_complete) {
-                let read = read_event(job.route, &data);
+                let read = upstream.source.reader.read(job.route, &data);
                 if let Some(cut) = read.cut {
                     let told = matches!(cut, Cut::Error(_)).then(|| events.slice(passed..));
                     self.cut = Some((upstream.leg.fail(Cause::Cut(cut)), told));

@@ -1,6 +1,6 @@
 //! Response bodies that own a request after its status has gone out, and record how it ends.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::stream::unfold;
@@ -32,17 +32,14 @@ impl<E: Events> Streaming<E> {
             self.source = None;
             return trailing;
         }
-        let batch = self
-            .owner
-            .run(source.next())
-            .await
-            .unwrap_or_else(|stopped| {
-                self.source = None;
-                Batch {
-                    events: error_event(self.job.route, stopped.body()).into(),
-                    ending: Some(Err(stopped)),
-                }
-            });
+        let batch = self.owner.run(pin!(source.next())).await;
+        let batch = batch.unwrap_or_else(|stopped| {
+            self.source = None;
+            Batch {
+                events: error_event(self.job.route, stopped.body()).into(),
+                ending: Some(Err(stopped)),
+            }
+        });
         // Recorded before it is sent: clients hang up as soon as they have the last event.
         if let Some(ending) = &batch.ending {
             conclude(&self.job.record, StatusCode::OK, ending.as_ref().copied());
@@ -67,9 +64,10 @@ pub fn events(job: Arc<Job>, owner: Owner, source: impl Events) -> ReplyBody {
 /// There is no way to say inside such a body that it was cut, so a failure aborts the connection.
 pub fn unread(job: Arc<Job>, owner: Owner, reply: Reply, leg: Leg) -> ReplyBody {
     ReplyBody::stream(unfold(Some((job, owner, reply, leg)), async |state| {
-        let (job, mut owner, mut reply, mut leg) = state?;
+        let (job, owner, mut reply, mut leg) = state?;
         let limit = job.shared.config.timeouts.stall;
-        let failure = match owner.run(timeout(limit, reply.chunk())).await {
+        let read = owner.run(pin!(timeout(limit, reply.chunk()))).await;
+        let failure = match read {
             Ok(Ok(Ok(Some(chunk)))) => return Some((Ok(chunk), Some((job, owner, reply, leg)))),
             Ok(Ok(Ok(None))) => {
                 leg.served(Usage::default());

@@ -107,20 +107,20 @@ impl Resumer {
         if let Ok(Some(count)) = timeout(TOKENIZE_DEADLINE, self.count_tokens(course)).await {
             self.delivered.count_at_least(count);
         }
-        let (closing, upstream) = match self.delivered.rest() {
-            None => (self.delivered.closing_events()?, None),
+        let (events, upstream) = match self.delivered.rest() {
+            None => (self.delivered.closing_events()?.into(), None),
             Some(rest) => match course.run(&rest).await.ok()?.into_body() {
                 Content::Events(mut upstream) => {
                     // Its prompt is not the client's, so what its P knows does not carry over.
                     upstream.prefill.known = Default::default();
-                    (Vec::new(), Some(upstream))
+                    job.record.resumed();
+                    (Bytes::from_static(MARK), Some(upstream))
                 }
                 Content::Whole(_) | Content::Unread(_) => return None,
             },
         };
-        job.record.resumed();
         Some(Resumed {
-            events: [MARK, &closing].concat().into(),
+            events,
             upstream,
             usage: self.delivered.usage(),
         })

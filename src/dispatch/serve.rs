@@ -1,6 +1,6 @@
 //! A request from its head to the start of its response.
 
-use std::time::Instant;
+use std::{pin::pin, time::Instant};
 
 use http::{HeaderValue, Request, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
@@ -49,14 +49,13 @@ impl Dispatcher {
         let mut response = match self.begin(&head, route, arrived) {
             Ok(record) => {
                 own_id = HeaderValue::from_str(record.id()).ok();
-                let mut owner = Owner::new(&record);
-                match owner
-                    .run(self.admit(operation, head, body, &record, arrived))
-                    .await
-                    .flatten()
-                {
+                let owner = Owner(record);
+                let admitted = owner
+                    .run(pin!(self.admit(operation, head, body, &owner.0, arrived)))
+                    .await;
+                match admitted.flatten() {
                     Ok(admitted) => run(admitted, owner).await,
-                    Err(failure) => report(failure, &record, route),
+                    Err(failure) => report(failure, &owner.0, route),
                 }
             }
             Err(failure) => error_response(failure.body(), route.error_shape()),
@@ -89,7 +88,7 @@ impl Dispatcher {
     }
 }
 
-async fn run(admitted: Admitted, mut owner: Owner) -> Response<ReplyBody> {
+async fn run(admitted: Admitted, owner: Owner) -> Response<ReplyBody> {
     let Admitted {
         mut course,
         sequence,
@@ -109,7 +108,8 @@ async fn run(admitted: Admitted, mut owner: Owner) -> Response<ReplyBody> {
                 .map(Settled::Answer),
         }
     };
-    let mut response = match owner.run(settling).await.flatten() {
+    let settled = owner.run(pin!(settling)).await;
+    let mut response = match settled.flatten() {
         Ok(Settled::Answer(answer)) => deliver(answer, &course, &sequence, owner),
         Ok(Settled::Merged(merged)) => merged.map(|merged| respond::events(job, owner, merged)),
         Err(failure) => report(failure, &job.record, job.route),

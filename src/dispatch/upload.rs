@@ -23,8 +23,10 @@ use super::{
 };
 
 /// A body of unknown length that passes this size is given room for the largest allowed, so that
-/// it is never copied to grow. Pages that stay untouched cost nothing.
-const LARGE: usize = 1 << 20;
+/// it is not copied to grow. Pages that stay untouched cost nothing.
+const LARGE: usize = 16 << 20;
+/// A body of this size that comes in one read is worth the read buffer that it keeps alive.
+const KEPT_IN_PLACE: usize = 32 << 10;
 
 pub struct Uploads {
     buffered: Arc<AtomicUsize>,
@@ -33,21 +35,27 @@ pub struct Uploads {
     deadline: Duration,
 }
 
-/// A body whose bytes count against the total until the last slice of it is dropped.
-struct Counted {
-    bytes: Vec<u8>,
+/// Bytes that count against the total until this is dropped.
+struct Charge {
+    size: usize,
     buffered: Arc<AtomicUsize>,
 }
 
-impl AsRef<[u8]> for Counted {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.buffered.fetch_sub(self.size, Relaxed);
     }
 }
 
-impl Drop for Counted {
-    fn drop(&mut self) {
-        self.buffered.fetch_sub(self.bytes.len(), Relaxed);
+/// A body that keeps its charge until the last slice of it is dropped.
+struct Charged {
+    body: Bytes,
+    _charge: Charge,
+}
+
+impl AsRef<[u8]> for Charged {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
     }
 }
 
@@ -79,44 +87,53 @@ impl Uploads {
     }
 
     /// Bytes count as they arrive, so a client cannot hold room just by announcing a length.
-    async fn collect(&self, mut body: Incoming) -> Result<Bytes, Failure> {
-        let mut upload = Counted {
-            bytes: Vec::new(),
-            buffered: self.buffered.clone(),
-        };
-        let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
+    async fn collect(&self, mut incoming: Incoming) -> Result<Bytes, Failure> {
+        let announced = usize::try_from(incoming.size_hint().lower()).unwrap_or(usize::MAX);
         self.check_size(announced)?;
         self.fits(self.buffered.load(Relaxed), announced)
             .ok_or_else(|| self.no_room())?;
-        while let Some(frame) = body.frame().await {
+        let mut charge = Charge {
+            size: 0,
+            buffered: self.buffered.clone(),
+        };
+        let mut joined = Vec::new();
+        let body = loop {
+            let Some(frame) = incoming.frame().await else {
+                break joined.into();
+            };
             let frame = frame.map_err(|_| {
                 Failure::bad_request(
                     "incomplete_body",
                     "the request body ended early or is badly framed",
                 )
             })?;
-            let Some(data) = frame.data_ref() else {
+            let Ok(data) = frame.into_data() else {
                 continue;
             };
-            let size = upload.bytes.len() + data.len();
-            self.check_size(size)?;
-            if size > upload.bytes.capacity() {
-                let room = match size {
-                    _ if size <= announced => announced,
-                    ..LARGE => size * 2,
-                    LARGE.. => size.max(in_bytes(self.max_body)),
-                };
-                upload
-                    .bytes
-                    .try_reserve_exact(room - upload.bytes.len())
-                    .map_err(|_| self.no_room())?;
-            }
+            self.check_size(charge.size + data.len())?;
             self.buffered
                 .fetch_update(Relaxed, Relaxed, |held| self.fits(held, data.len()))
                 .map_err(|_| self.no_room())?;
-            upload.bytes.extend_from_slice(data);
-        }
-        Ok(Bytes::from_owner(upload))
+            charge.size += data.len();
+            if data.len() == announced && announced >= KEPT_IN_PLACE {
+                break data;
+            }
+            if charge.size > joined.capacity() {
+                let room = match charge.size {
+                    size if size <= announced => announced,
+                    size @ ..LARGE => (size * 2).min(LARGE),
+                    LARGE.. => in_bytes(self.max_body),
+                };
+                joined
+                    .try_reserve_exact(room - joined.len())
+                    .map_err(|_| self.no_room())?;
+            }
+            joined.extend_from_slice(&data);
+        };
+        Ok(Bytes::from_owner(Charged {
+            body,
+            _charge: charge,
+        }))
     }
 
     fn fits(&self, held: usize, more: usize) -> Option<usize> {

@@ -19,13 +19,14 @@ use super::{
     prefill::Prefill,
 };
 use crate::{
-    protocol::{Route, Usage, read_event},
+    protocol::{EventReader, Route, Usage, read_event},
     wire::SseFramer,
 };
 
 /// Cuts a reply's body into whole events.
 pub struct EventSource {
     framer: SseFramer,
+    pub reader: EventReader,
     /// Events that have been looked at, and are still to be relayed.
     held: Bytes,
     holds_content: bool,
@@ -35,6 +36,7 @@ impl EventSource {
     pub fn new(max_event: usize) -> Self {
         Self {
             framer: SseFramer::new(max_event),
+            reader: EventReader::default(),
             held: Bytes::new(),
             holds_content: false,
         }
@@ -81,7 +83,7 @@ impl EventSource {
 
 pub struct Upstream {
     reply: Reply,
-    source: EventSource,
+    pub source: EventSource,
     pub leg: Leg,
     pub prefill: Prefill,
     phase: Phase,

@@ -136,7 +136,9 @@ impl Delivered {
         let original = &self.original;
 
         if original.route() == Route::Completions && original.get("max_tokens").is_none() {
-            return vec![("max_tokens", COMPLETIONS_DEFAULT_LIMIT)];
+            // An engine that has gone past the usual default has none.
+            let applies = self.tokens <= COMPLETIONS_DEFAULT_LIMIT;
+            return Vec::from_iter(applies.then_some(("max_tokens", COMPLETIONS_DEFAULT_LIMIT)));
         }
         original
             .limit_keys()

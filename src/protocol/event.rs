@@ -15,7 +15,7 @@ pub enum Cut {
     Recomputed,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Event<'a> {
     /// It carries generated text, reasoning or a tool call.
     pub output: bool,

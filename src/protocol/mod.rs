@@ -8,6 +8,7 @@ pub mod continuation;
 mod details;
 pub mod encode;
 mod event;
+mod event_reader;
 mod layerwise;
 pub mod merge;
 mod mooncake;
@@ -28,6 +29,7 @@ mod tests;
 
 pub use details::PrefillDetails;
 pub use event::{Cut, Event, read_answer, read_event};
+pub use event_reader::EventReader;
 pub use name::{Engine, Protocol};
 pub use plan::{
     AfterPrefill, Call, Callback, Concurrent, Handoff, Peer, Plan, Sequential, is_handoff_header,

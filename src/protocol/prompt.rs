@@ -10,6 +10,8 @@ const IMAGE_TOKENS: u32 = 1024;
 const AUDIO_TOKENS: u32 = 768;
 const VIDEO_TOKENS: u32 = 8192;
 const DOCUMENT_TOKENS: u32 = 4096;
+/// Any more count as text, and are left for whoever prefills to encode or refuse.
+const MAX_MEDIA: usize = 1024;
 
 /// A piece of a prompt, as raw JSON text. Joined in order, the parts of a conversation's next turn
 /// extend those of the last one: closing brackets and quotes are left out.
@@ -65,6 +67,7 @@ pub(super) fn media_in(messages: Json<'_>) -> Vec<(Json<'_>, u32)> {
         .flat_map(|part| [part].into_iter().chain(content(part)));
     parts
         .filter_map(|part| Some((part, media_tokens(part)?)))
+        .take(MAX_MEDIA)
         .collect()
 }
 
@@ -103,7 +106,7 @@ impl Sequence {
         ] {
             let Some(value) = self.get(key) else { continue };
             let items = value.items().chain((!value.is_array()).then_some(value));
-            parts.extend(items.map(|item| PromptPart::Media {
+            parts.extend(items.take(MAX_MEDIA).map(|item| PromptPart::Media {
                 text: item.raw(),
                 tokens,
             }));

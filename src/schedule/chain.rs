@@ -2,19 +2,23 @@
 //!
 //! Blocks grow with depth, so short prompts match closely and long ones cost few index entries.
 //! Coarse blocks cannot tell apart chats that differ by a short turn after a long system prompt, so
-//! a chain ends in a *tail*, which covers its last partial block in fine steps. The next turn finds
-//! that tail among its *marks*: every step near its own end.
+//! a chain ends in a *tail*, which covers its last partial block in fine steps, and to the end of
+//! its last message. The next turn finds that tail among its *marks*: every such place near its end.
 
-use std::{borrow::Cow, ops::Range, sync::Arc};
+use std::{borrow::Cow, iter::successors, ops::Range, sync::Arc};
 
+use memchr::memchr;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// About a million tokens. Text beyond is not indexed.
 const MAX_BLOCKS: usize = 1024;
+pub(super) const MAX_BYTES: usize = block_start(MAX_BLOCKS);
+/// About 16 tokens, the smallest block that engines cache.
+const LEAST_CACHED_BYTES: usize = 64;
 
 /// Eight blocks of 256 bytes, then four of each larger size, up to 4 KiB.
-fn block_start(block: usize) -> usize {
+const fn block_start(block: usize) -> usize {
     match block {
         0..8 => block * 256,
         8..20 => (4 + block % 4) << (7 + block / 4),
@@ -22,8 +26,16 @@ fn block_start(block: usize) -> usize {
     }
 }
 
-fn step_within(block: usize) -> usize {
-    ((block_start(block + 1) - block_start(block)) / 32).max(64)
+/// Where in a block's `text` a tail may end: at each step, and wherever a message could.
+fn tail_ends(block: usize, text: &[u8]) -> impl Iterator<Item = usize> {
+    let start = block_start(block);
+    let step = ((block_start(block + 1) - start) / 32).max(LEAST_CACHED_BYTES);
+    let next = move |&from: &usize| {
+        let next_step = (from / step + 1) * step;
+        let brace = memchr(b'}', &text[from..next_step.min(text.len())]);
+        Some(brace.map_or(next_step, |at| from + at + 1)).filter(|&end| end <= text.len())
+    };
+    successors(next(&0), next).filter(move |end| start + end >= LEAST_CACHED_BYTES)
 }
 
 /// What the index remembers of a prompt.
@@ -83,13 +95,14 @@ impl Fingerprint {
         for block in 0..MAX_BLOCKS.min(whole_blocks + 1) {
             let (start, end) = (block_start(block), block_start(block + 1));
             let text = reader.take(end.min(bytes) - start);
-            let (mut hash, step) = (link, step_within(block));
+            let (mut hash, mut hashed) = (link, 0);
             if end > marks_from {
-                for (count, text) in (1..).zip(text.chunks_exact(step)) {
-                    hash = xxh3_64_with_seed(text, hash);
+                for tail_end in tail_ends(block, text) {
+                    hash = xxh3_64_with_seed(&text[hashed..tail_end], hash);
+                    hashed = tail_end;
                     marks.push(Mark {
                         hash,
-                        end: start + count * step,
+                        end: start + tail_end,
                     });
                 }
             }
@@ -97,7 +110,7 @@ impl Fingerprint {
                 // Seeding a long input is slow, so the block is hashed first and linked after.
                 link = xxh3_64_with_seed(&xxh3_64(text).to_le_bytes(), link);
                 hashes.push(link);
-            } else if text.len() >= step {
+            } else if hashed > 0 {
                 hashes.push(hash);
             }
         }

@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc};
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::chain::Fingerprint;
+use super::chain::{Fingerprint, MAX_BYTES};
 use crate::protocol::PromptPart;
 
 const SAMPLES: usize = 16;
@@ -40,7 +40,13 @@ impl Prompt {
                 Cow::Owned(xxh3_64(text).to_le_bytes().repeat(copies))
             }
         });
-        let pieces: SmallVec<[_; 8]> = pieces.collect();
+        let mut bytes = 0;
+        let is_indexed = |piece: &Cow<[u8]>| {
+            let starts_within = bytes < MAX_BYTES;
+            bytes += piece.len();
+            starts_within
+        };
+        let pieces: SmallVec<[_; 8]> = pieces.take_while(is_indexed).collect();
         self.fingerprint = Some(Arc::new(Fingerprint::new(seed, &pieces, self.tokens())));
         self
     }

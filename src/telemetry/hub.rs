@@ -10,7 +10,6 @@ use futures_util::FutureExt;
 use http::{Request, StatusCode};
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::MissedTickBehavior};
-use tokio_util::sync::CancellationToken;
 
 use super::{
     Arrival, NameTaken, Record, RequestFilter, RequestList, RequestOrder, RequestView, Stats,
@@ -117,7 +116,7 @@ impl Telemetry {
             route: arrival.route,
             arrived: arrival.at,
             trace: sampler.and_then(|sampler| Trace::start(arrival.traceparent, sampler)),
-            stop: CancellationToken::new(),
+            stop: Default::default(),
             timeline: Mutex::default(),
         });
         hub.requests.admit(&entry)?;

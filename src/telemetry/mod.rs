@@ -18,6 +18,7 @@ mod request_view;
 mod requests;
 mod snapshot;
 mod stats;
+mod stop_order;
 mod timeline;
 mod trace;
 mod window;

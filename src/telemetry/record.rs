@@ -2,11 +2,11 @@
 
 use std::{
     sync::{Arc, OnceLock},
+    task::{Context, Poll},
     time::{Duration, Instant},
 };
 
 use parking_lot::MutexGuard;
-use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use super::{
     Outcome,
@@ -193,9 +193,9 @@ impl Record {
         self.0.abandon();
     }
 
-    /// Completes when an operator stops the request.
-    pub fn stopped(&self) -> WaitForCancellationFutureOwned {
-        self.0.entry.stop.clone().cancelled_owned()
+    /// Ready once an operator has stopped the request. Only its owner may ask.
+    pub fn poll_stopped(&self, cx: &mut Context<'_>) -> Poll<()> {
+        self.0.entry.stop.poll(cx)
     }
 }
 
@@ -240,7 +240,7 @@ impl Reporter {
 
     fn abandon(&self) {
         if self.live().is_some() {
-            let outcome = match self.entry.stop.is_cancelled() {
+            let outcome = match self.entry.stop.is_given() {
                 true => Outcome::Stopped,
                 false => Outcome::ClientLeft,
             };

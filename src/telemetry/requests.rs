@@ -177,15 +177,15 @@ impl Requests {
     pub fn stop(&self, id: &str) -> Option<bool> {
         let entry = self.find(id)?;
         let timeline = entry.timeline.lock();
-        let is_stoppable = timeline.ending.is_none() && !entry.stop.is_cancelled();
+        let is_stoppable = timeline.ending.is_none() && !entry.stop.is_given();
         if is_stoppable {
-            entry.stop.cancel();
+            entry.stop.give();
         }
         Some(is_stoppable)
     }
 
     pub fn stop_all(&self) {
-        self.live.iter().for_each(|entry| entry.stop.cancel());
+        self.live.iter().for_each(|entry| entry.stop.give());
     }
 
     pub fn list(&self, filter: &RequestFilter, order: RequestOrder, limit: usize) -> RequestList {

@@ -8,8 +8,8 @@ use std::{
 
 use parking_lot::Mutex;
 use serde::Serialize;
-use tokio_util::sync::CancellationToken;
 
+use super::stop_order::StopOrder;
 use super::trace::Trace;
 use crate::{
     fleet::{Role, Target},
@@ -256,7 +256,7 @@ pub struct Entry {
     pub route: Route,
     pub arrived: Instant,
     pub trace: Option<Trace>,
-    pub stop: CancellationToken,
+    pub stop: StopOrder,
     pub timeline: Mutex<Timeline>,
 }
 
@@ -266,7 +266,7 @@ impl Entry {
             Some(Outcome::Succeeded) => Status::Succeeded,
             Some(Outcome::ClientError | Outcome::Rejected | Outcome::Failed) => Status::Failed,
             Some(Outcome::ClientLeft | Outcome::Stopped) => Status::Stopped,
-            None if self.stop.is_cancelled() => Status::Stopped,
+            None if self.stop.is_given() => Status::Stopped,
             None if timeline.choice.is_some() && timeline.waiting.is_none() => Status::Running,
             None if timeline.legs().any(|(step, _)| step.end.is_none()) => Status::Running,
             None => Status::Pending,

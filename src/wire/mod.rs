@@ -6,6 +6,7 @@ mod error_body;
 mod json;
 mod object;
 mod rope;
+mod runs;
 mod scan;
 mod sse;
 

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use wide::u8x16;
+
+use super::runs::{integer_run, plain_run};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum JsonError {
@@ -98,6 +99,8 @@ impl<'a> Cursor<'a> {
         loop {
             if closers.last() == Some(&b'}') {
                 on_key(&self.text[self.key()?]);
+            } else if !closers.is_empty() {
+                self.at += integer_run(&self.text[self.at..]);
             }
             if let Some(closer) = self.scalar_or_opener()? {
                 if closers.len() == levels {
@@ -205,56 +208,6 @@ impl<'a> Cursor<'a> {
                 at: self.at,
             },
             None => JsonError::Truncated(expected),
-        }
-    }
-}
-
-/// How many bytes precede the first quote, backslash or control character.
-#[inline]
-fn plain_run(text: &[u8]) -> usize {
-    const LANES: usize = 16;
-    let stops = |lanes: &[u8; LANES]| {
-        let lanes = u8x16::from_array(*lanes);
-        // Flipping one bit moves the quote (0x22) next to the control characters.
-        let flipped = lanes ^ u8x16::splat(0x02);
-        flipped.min(u8x16::splat(0x20)).simd_eq(flipped) | lanes.simd_eq(u8x16::splat(b'\\'))
-    };
-    let (blocks, tail) = text.as_chunks::<LANES>();
-    let mut index = 0;
-    while let Some(block) = blocks.get(index) {
-        let found = stops(block).to_bitmask();
-        if found != 0 {
-            return index * LANES + found.trailing_zeros() as usize;
-        }
-        index += 1;
-        // Long strings are nearly all of a prompt, so they pass four blocks at a time.
-        while let Some([a, b, c, d]) = blocks[index..].first_chunk()
-            && (stops(a) | stops(b) | stops(c) | stops(d)).to_bitmask() == 0
-        {
-            index += 4;
-        }
-    }
-    let is_plain = |&&byte: &&u8| byte >= 0x20 && byte != b'"' && byte != b'\\';
-    blocks.len() * LANES + tail.iter().take_while(is_plain).count()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_plain_run_stops_at_exactly_the_bytes_that_matter_wherever_they_are() {
-        for byte in 0..=u8::MAX {
-            let stops = byte < 0x20 || byte == b'"' || byte == b'\\';
-            for at in 0..170 {
-                let mut text = [b'a'; 170];
-                text[at] = byte;
-                assert_eq!(
-                    plain_run(&text),
-                    if stops { at } else { 170 },
-                    "{byte:#x} at {at}"
-                );
-            }
         }
     }
 }

@@ -26,15 +26,15 @@ use self::{connection::Connector, pool::Pools};
 use super::Timeouts;
 use crate::{fleet::Address, wire::Rope};
 
-/// Its messages name no address, so they may be shown to clients.
+/// Only the message of `Tls` may name an address. The others can be shown to clients.
 #[derive(Debug, thiserror::Error)]
 pub enum TransportError {
     #[error("could not connect: {0}")]
     Connect(io::Error),
     #[error("could not connect within {}", humantime::format_duration(*.0))]
     ConnectTimeout(Duration),
-    #[error("the TLS handshake failed")]
-    Tls(#[source] io::Error),
+    #[error("the TLS handshake failed: {0}")]
+    Tls(io::Error),
     /// The engine closed an idle connection just as it was reused.
     #[error("a reused connection closed before any response")]
     Stale,

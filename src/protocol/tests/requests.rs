@@ -6,7 +6,7 @@ use super::{sent, sequence};
 use crate::{
     protocol::{
         PromptPart, Request, RequestError, Route, Samples, Sequence, continuation::Delivered,
-        read_event,
+        encode, read_event,
     },
     wire::Edits,
 };
@@ -175,4 +175,20 @@ fn only_one_run_of_plain_text_is_continued() {
     ] {
         assert!(!continues(key, value), "{key}");
     }
+}
+
+#[test]
+fn a_flood_of_tiny_media_parts_costs_a_bounded_amount() {
+    let parts = vec![json!({"type": "image_url", "image_url": 1}); 5000];
+    let request = sequence(Route::Chat, &json!({"messages": [{"content": parts}]}));
+    assert_eq!(encode::items(&request).len(), 1024);
+    assert_eq!(request.prompt().len(), 2 * 1024 + 1);
+}
+
+#[test]
+fn an_engine_that_has_passed_the_default_limit_is_not_held_to_it() {
+    let request = json!({"prompt": ""});
+    let mut delivered = Delivered::of(&sequence(Route::Completions, &request), None).unwrap();
+    delivered.count_at_least(17);
+    assert_eq!(sent(&delivered.rest().unwrap(), &Edits::default()), request);
 }

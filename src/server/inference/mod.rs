@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use tower::Service;
 
 use crate::{
-    dispatch::{CALLBACK_PATH, Dispatcher, Operation, ReplyBody, error_response},
+    dispatch::{CALLBACK_PATH, Dispatcher, Operation, REQUEST_ID, ReplyBody, error_response},
     protocol::Route,
     wire::{ErrorBody, ErrorShape},
 };
@@ -110,7 +110,7 @@ impl Service<Request<Incoming>> for Inference {
 
     fn call(&mut self, request: Request<Incoming>) -> Self::Future {
         let (path, dispatcher) = (request.uri().path(), self.dispatcher.clone());
-        let response = match resource(path) {
+        let mut response = match resource(path) {
             None => refuse(
                 path,
                 StatusCode::NOT_FOUND,
@@ -142,6 +142,9 @@ impl Service<Request<Incoming>> for Inference {
                 ),
             },
         };
+        if let Some(id) = request.headers().get(REQUEST_ID) {
+            response.headers_mut().insert(REQUEST_ID, id.clone());
+        }
         ready(Ok(response)).boxed()
     }
 }

@@ -8,6 +8,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use smallvec::SmallVec;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
@@ -15,6 +16,8 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::activity::Activity;
+
+const SMALL_WRITE: usize = 1024;
 
 /// The current certificate. Each handshake reads it afresh, so that it can be replaced.
 #[cfg(feature = "tls")]
@@ -98,6 +101,14 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        // An event and its chunk framing: one `send` costs less than `writev` and the file layer.
+        if slices.iter().map(|slice| slice.len()).sum::<usize>() <= SMALL_WRITE {
+            let mut joined = SmallVec::<[u8; SMALL_WRITE]>::new();
+            slices
+                .iter()
+                .for_each(|slice| joined.extend_from_slice(slice));
+            return self.poll_write(cx, &joined);
+        }
         let written = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
         self.note_write(written)
     }

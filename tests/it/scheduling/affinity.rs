@@ -36,6 +36,20 @@ fn chats_that_share_a_first_message_spread_and_return_to_their_own_prefill() {
 }
 
 #[test]
+fn chats_that_differ_by_a_few_words_return_to_their_own_prefill() {
+    let rig = Rig::new(FOUR_PREFILLS);
+    let message = |words: &str| format!(r#"{{"content":"{words}"}}"#);
+    let opening = |chat| message(&text(0, 100)) + &message(&format!("question {chat}"));
+    let burst = Vec::from_iter((0..20).map(|chat| rig.place(&opening(chat))));
+    let homes = Vec::from_iter(burst.into_iter().map(Placed::complete));
+    assert_eq!(BTreeSet::from_iter(&homes).len(), 4);
+
+    for (chat, home) in homes.iter().enumerate().rev() {
+        assert_eq!(rig.serve(&(opening(chat) + &message("and then?"))), *home);
+    }
+}
+
+#[test]
 fn two_hundred_requests_with_one_long_system_prompt_give_every_prefill_a_share() {
     let rig = Rig::new(FOUR_PREFILLS);
     rig.serve(&text(0, 30_000));

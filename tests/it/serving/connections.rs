@@ -84,3 +84,20 @@ async fn a_decoder_that_may_have_read_its_handoff_before_a_reset_gets_a_new_one(
         second.request.json()["kv_transfer_params"]
     );
 }
+
+#[tokio::test]
+async fn an_engine_that_also_resets_the_new_connection_is_blamed() {
+    let fleet = TestFleet::builder().configure(|config| {
+        config.health.eject_after = 1;
+        config.health.probe_interval = NEVER;
+    });
+    let (fleet, mut engine) = with_scripted(fleet, Role::Hybrid).await;
+    serve_one(&fleet, &mut engine).await;
+    let call = fleet.chat("hello").spawn();
+
+    assert!(engine.next().await.reused);
+    assert!(!engine.next().await.reused);
+
+    assert_eq!(call.answer().await.status, 502);
+    assert_eq!(fleet.state("scripted"), Some(State::Unhealthy));
+}

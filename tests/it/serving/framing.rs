@@ -153,18 +153,24 @@ async fn an_event_without_an_end_is_cut_off_at_the_limit() {
 
 #[tokio::test]
 async fn half_an_answer_that_ends_with_its_connection_is_retried() {
-    let (fleet, mut engine) = scripted_hybrid().await;
-    let call = fleet.chat("hello").spawn();
+    for half in [
+        &b""[..],
+        b"{\"choices\":[{}",
+        b"{\"text\":\"caf\xc3",
+        b"[{\"text\":",
+    ] {
+        let (fleet, mut engine) = scripted_hybrid().await;
+        let call = fleet.chat("hello").spawn();
 
-    let mut cut = engine.next().await;
-    cut.write("HTTP/1.1 200 OK\r\n\r\n{\"choices\":[{\"message\":")
-        .await;
-    drop(cut);
-    engine
-        .next()
-        .await
-        .reply(200, &serde_json::json!({"choices": []}))
-        .await;
+        let mut cut = engine.next().await;
+        cut.write([b"HTTP/1.1 200 OK\r\n\r\n", half].concat()).await;
+        drop(cut);
+        engine
+            .next()
+            .await
+            .reply(200, &serde_json::json!({"choices": []}))
+            .await;
 
-    assert_eq!(call.answer().await.body, r#"{"choices":[]}"#);
+        assert_eq!(call.answer().await.body, r#"{"choices":[]}"#);
+    }
 }
