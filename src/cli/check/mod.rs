@@ -119,10 +119,10 @@ fn adopt_saved_instances(config: &mut Config) -> anyhow::Result<()> {
         .take()
         .map(|path| StateFile::new(path).load())
         .transpose()?;
-    let mut saved = saved.flatten().unwrap_or_default().instances;
-    for configured in &config.instances {
-        saved.remove(&configured.id);
-    }
+    let saved = saved.flatten().unwrap_or_default().instances;
+    config
+        .instances
+        .retain(|configured| !saved.contains_key(&configured.id));
     config
         .instances
         .extend(saved.into_values().map(|registration| registration.spec));
