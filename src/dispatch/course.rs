@@ -112,7 +112,7 @@ impl Course {
             Fault::Handoff { failed, partner } => {
                 vec![
                     (failed, Some(Verdict::FailedWith(partner))),
-                    (partner, Some(Verdict::FailedWith(failed))),
+                    (partner, Some(Verdict::PartnerFailed(failed))),
                 ]
             }
             Fault::Busy(key) | Fault::Stale(key) => vec![(key, None)],

@@ -54,8 +54,19 @@ pub enum Probe {
 pub enum Verdict {
     Served,
     Failed,
-    /// A hand-off failed, which either this endpoint or its partner may have caused.
+    /// Its leg failed during a hand-off, which this partner may have caused.
     FailedWith(EndpointKey),
+    /// This partner's leg failed during a hand-off.
+    PartnerFailed(EndpointKey),
+}
+
+impl Verdict {
+    pub(super) fn partner(self) -> Option<EndpointKey> {
+        match self {
+            Self::Served | Self::Failed => None,
+            Self::FailedWith(partner) | Self::PartnerFailed(partner) => Some(partner),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -84,7 +95,7 @@ enum Standing {
 pub(super) struct Streak {
     pub length: u32,
     pub since: Instant,
-    pub first: Verdict,
+    pub first_partner: Option<EndpointKey>,
 }
 
 #[derive(Debug, Default)]
@@ -178,7 +189,7 @@ impl Health {
         let streak = self.streak.get_or_insert(Streak {
             length: 0,
             since: now,
-            first: verdict,
+            first_partner: verdict.partner(),
         });
         streak.length = streak.length.saturating_add(1);
         *streak

@@ -11,7 +11,7 @@ use slab::Slab;
 
 use super::{
     Address, Endpoint, EndpointKey, EngineFacts, EngineGauges, HealthConfig, Instance, InstanceId,
-    InstanceSpec, Load, Probe, Role, Source, State, Target, Verdict,
+    InstanceSpec, Load, Probe, Source, State, Target, Verdict,
     health::{Health, Reachability, Streak},
 };
 use crate::protocol::Protocol;
@@ -254,19 +254,24 @@ impl Registry {
 
     /// A failed hand-off is held against an endpoint only when its partner cannot explain it.
     fn is_to_blame(&self, key: EndpointKey, verdict: Verdict, streak: Streak) -> bool {
-        let Verdict::FailedWith(partner) = verdict else {
+        let Some(partner) = verdict.partner() else {
             return true;
         };
         let (Some(suspect), Some(partner)) = (self.endpoint(key), self.endpoint(partner)) else {
             return false;
         };
-        let partner_is_cleared =
-            streak.first != verdict || partner.health.has_served_since(streak.since);
-        match suspect.target.role {
-            Role::Decode => partner_is_cleared || !self.has_stand_in(&partner.target),
-            // Every reply that P gave was good, so suspicion alone never takes the last one out.
-            _ => partner_is_cleared && self.has_stand_in(&suspect.target),
+        let partner_is_cleared = streak.first_partner != Some(partner.key())
+            || partner.health.has_served_since(streak.since);
+        if matches!(verdict, Verdict::PartnerFailed(_)) {
+            // Its own legs showed no fault, so suspicion alone never takes the last one out.
+            return partner_is_cleared && self.has_stand_in(&suspect.target);
         }
+        // Retries avoid both sides, so two that are always chosen together never clear each other.
+        // Taking one out sends the other to a new partner, which settles it.
+        let is_stalemate = streak.length >= self.health.eject_after.saturating_mul(2)
+            && partner.state() == State::Active
+            && self.has_stand_in(&suspect.target);
+        partner_is_cleared || is_stalemate || !self.has_stand_in(&partner.target)
     }
 
     fn has_stand_in(&self, target: &Target) -> bool {

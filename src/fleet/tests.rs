@@ -71,10 +71,11 @@ impl Fleet {
         }
     }
 
-    fn fail_hand_offs(&mut self, prefill: &str, decode: &str, times: usize) {
+    /// It is the leg of `failed` that reports the failure.
+    fn fail_hand_offs(&mut self, partner: &str, failed: &str, times: usize) {
         for _ in 0..times {
-            self.report(prefill, Verdict::FailedWith(self.key(decode)), 1);
-            self.report(decode, Verdict::FailedWith(self.key(prefill)), 1);
+            self.report(failed, Verdict::FailedWith(self.key(partner)), 1);
+            self.report(partner, Verdict::PartnerFailed(self.key(failed)), 1);
         }
     }
 
@@ -384,6 +385,41 @@ mod ejection {
             ["p0", "d0"].map(|id| fleet.state(id)),
             [State::Active, State::Unhealthy]
         );
+    }
+
+    #[test]
+    fn the_only_p_is_blamed_when_its_own_leg_fails_with_every_d() {
+        let mut fleet = Fleet::of(&["p", "d0", "d1"]);
+
+        for decode in ["d0", "d1", "d0", "d1", "d0", "d1"] {
+            fleet.fail_hand_offs(decode, "p", 1);
+        }
+
+        assert_eq!(
+            ["p", "d0", "d1"].map(|id| fleet.state(id)),
+            [State::Unhealthy, State::Active, State::Active]
+        );
+    }
+
+    #[test]
+    fn of_two_that_only_ever_fail_together_the_one_whose_leg_fails_leaves() {
+        let mut fleet = Fleet::of(&["p0", "p1", "d0", "d1"]);
+
+        fleet.fail_hand_offs("p0", "d0", 6);
+
+        assert_eq!(
+            ["p0", "d0"].map(|id| fleet.state(id)),
+            [State::Active, State::Unhealthy]
+        );
+    }
+
+    #[test]
+    fn a_burst_of_failures_with_one_of_several_ps_spares_the_only_d() {
+        let mut fleet = Fleet::of(&["p0", "p1", "d"]);
+
+        fleet.fail_hand_offs("p0", "d", 20);
+
+        assert_eq!(fleet.state("d"), State::Active);
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use http::StatusCode;
 use tokio::{
     sync::{Mutex, watch},
     time::{Instant, sleep},
@@ -114,7 +115,10 @@ impl HealthRoute {
     async fn ask(&mut self, server: &Server) -> Result<(), Failure> {
         if self.has_ready {
             match server.get("/ready").await {
-                Err(failure) if failure.is_missing_route() => self.has_ready = false,
+                // Only a 503 says "not ready". Any other refusal means that it lacks or guards the route.
+                Err(Failure::Status(_, status)) if status != StatusCode::SERVICE_UNAVAILABLE => {
+                    self.has_ready = false
+                }
                 answer => return answer.map(drop),
             }
         }

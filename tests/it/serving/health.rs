@@ -1,11 +1,17 @@
 //! Traffic judges an endpoint, but busy engines and bad requests are not failures.
 
+use axum::{Json, routing::get};
 use baton::internals::{
     fleet::{Role, State},
+    protocol::Protocol,
     schedule::Policy,
     sim::engine::{Fault, Phase},
 };
+use http::StatusCode;
+use hyper::server::conn::http1;
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use serde_json::json;
+use tokio::net::TcpListener;
 
 use super::scenario::*;
 use crate::harness::{CHAT, TestFleet, chat_body, use_virtual_time, within};
@@ -103,6 +109,36 @@ async fn an_engine_that_passes_probes_but_hangs_leaves_rotation() {
 }
 
 #[tokio::test]
+async fn a_broken_engine_leaves_although_it_always_has_the_same_partner() {
+    let cases = [
+        (Protocol::VllmNixl, "decode-0"),
+        (Protocol::Sglang, "prefill-0"),
+    ];
+    for (protocol, broken) in cases {
+        let fleet = TestFleet::builder().protocol(protocol).pair().pair();
+        let fleet = fleet.configure(|config| {
+            config.policy = Policy::RoundRobin;
+            config.health.eject_for = NEVER;
+        });
+        let fleet = fleet.start().await;
+        let engine = match protocol {
+            Protocol::Sglang => fleet.prefill(),
+            _ => fleet.decode(),
+        };
+        engine.inject_always(Phase::Arrival, Fault::Status(500));
+
+        for _ in 0..14 {
+            assert_answers(&fleet.chat("hello").await, "hello");
+        }
+
+        let out = ["prefill-0", "prefill-1", "decode-0", "decode-1"]
+            .into_iter()
+            .filter(|id| fleet.state(id) != Some(State::Active));
+        assert_eq!(Vec::from_iter(out), [broken], "{protocol}");
+    }
+}
+
+#[tokio::test]
 async fn an_ejected_engine_returns_by_trial() {
     use_virtual_time();
     let fleet = TestFleet::builder()
@@ -137,4 +173,26 @@ async fn an_ejected_engine_returns_by_trial() {
         assert_answers(&fleet.chat("hello").await, "hello");
     }
     assert_eq!(fleet.hybrid().counts().requests, 6);
+}
+
+#[tokio::test]
+async fn an_sglang_engine_that_refuses_its_ready_route_is_judged_by_health() {
+    let models = json!({"data": [{"id": "m", "owned_by": "sglang"}]});
+    let routes = axum::Router::new()
+        .route("/health", get(async || ()))
+        .route("/v1/models", get(async || Json(models)))
+        .fallback(async || StatusCode::UNAUTHORIZED);
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = listener.local_addr().unwrap().to_string();
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            let service = TowerToHyperService::new(routes.clone());
+            tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+        }
+    });
+
+    let fleet = TestFleet::builder().external("guarded", Role::Hybrid, &url);
+    let fleet = fleet.start().await;
+
+    fleet.until_state("guarded", State::Active).await;
 }
