@@ -125,6 +125,7 @@ impl LiveTarget {
 
         let mut framer = SseFramer::new(MAX_REPLY_BYTES);
         let (mut first_token, mut has_ended, mut usage) = (None, false, Usage::default());
+        let mut content_events = 0u32;
         while let Some(chunk) = timeout(SILENCE_TIMEOUT, reply.chunk()).await?? {
             let whole = framer.push(chunk)?.unwrap_or_default();
             for data in sse_events(&whole).filter_map(|event| event.data()) {
@@ -132,6 +133,7 @@ impl LiveTarget {
                 ensure!(event.cut.is_none(), "the stream was cut short by an error");
                 if event.is_content() {
                     first_token.get_or_insert_with(now);
+                    content_events = content_events.saturating_add(1);
                 }
                 has_ended |= event.finished || event.terminal;
                 if let Some(counts) = event.usage {
@@ -147,7 +149,10 @@ impl LiveTarget {
             finished: now(),
             input: usage.prompt.unwrap_or(request.input),
             cached: usage.cached,
-            output: usage.completion.unwrap_or(request.output),
+            // A server that reports no usage may also have ignored `ignore_eos`.
+            output: usage
+                .completion
+                .unwrap_or(content_events.min(request.output)),
         })
     }
 }

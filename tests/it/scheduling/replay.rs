@@ -8,7 +8,7 @@ use baton::internals::{
 };
 use serde_json::Value;
 
-use crate::harness::{TestFleet, baton, within};
+use crate::harness::{ScriptedEngine, TestFleet, baton, within};
 
 const TARGETS: Targets = Targets {
     ttft_seconds: 5.0,
@@ -178,6 +178,25 @@ async fn a_live_replay_gets_every_answer_from_a_router() {
     let trace = read(&[LINE; 3].join("\n")).unwrap();
     let (summary, error) = within(target.run(&trace, 1.0, TARGETS, || ())).await;
     assert_eq!(summary.served, 3, "{error:?}");
+}
+
+#[tokio::test]
+async fn a_live_replay_counts_the_tokens_that_came_when_no_usage_does() {
+    let mut engine = ScriptedEngine::start().await;
+    let address = engine.url().parse().unwrap();
+    let target = LiveTarget::connect(address, None, None).await.unwrap();
+    let only_token = r#"data: {"choices":[{"delta":{"content":"a"},"finish_reason":"stop"}]}"#;
+    let answer = async { engine.next().await.stream([only_token, "\n\n"]).await };
+
+    let trace = read(LINE).unwrap();
+    let ((summary, error), ()) =
+        tokio::join!(within(target.run(&trace, 1.0, TARGETS, || ())), answer);
+
+    assert_eq!(summary.served, 1, "{error:?}");
+    assert_eq!(
+        summary.output_tokens_per_second,
+        summary.requests_per_second
+    );
 }
 
 #[tokio::test]
