@@ -39,10 +39,22 @@ pub struct Args {
     #[arg(long)]
     faults: bool,
     /// Where clients connect [default: 127.0.0.1:8800]
-    #[arg(long, value_name = "ADDRESS", env = "BATON_LISTEN", value_parser = listen_address)]
+    #[arg(
+        long,
+        value_name = "ADDRESS",
+        env = "BATON_LISTEN",
+        hide_env_values = true
+    )]
+    #[arg(value_parser = listen_address)]
     listen: Option<SocketAddr>,
     /// Where the dashboard and the admin API are served [default: 127.0.0.1:8801]
-    #[arg(long, value_name = "ADDRESS", env = "BATON_ADMIN_LISTEN", value_parser = listen_address)]
+    #[arg(
+        long,
+        value_name = "ADDRESS",
+        env = "BATON_ADMIN_LISTEN",
+        hide_env_values = true
+    )]
+    #[arg(value_parser = listen_address)]
     admin_listen: Option<SocketAddr>,
     /// Required for controls and request records when the admin listener is not on loopback
     #[arg(
@@ -52,14 +64,21 @@ pub struct Args {
         hide_env_values = true
     )]
     admin_token: Option<String>,
-    /// round-robin, load-balance or cache-aware
-    #[arg(long, env = "BATON_POLICY", default_value_t)]
+    /// How an engine is chosen: round-robin, load-balance or cache-aware
+    #[arg(
+        long,
+        value_name = "NAME",
+        env = "BATON_POLICY",
+        hide_env_values = true,
+        default_value_t
+    )]
     policy: Policy,
-    /// off, error, warn, info, debug or trace
+    /// The least severe level to log: off, error, warn, info, debug or trace
     #[arg(
         long,
         value_name = "LEVEL",
         env = "BATON_LOG_LEVEL",
+        hide_env_values = true,
         default_value = "warn"
     )]
     log_level: LevelFilter,

@@ -2,14 +2,14 @@
 
 mod check;
 mod completions;
-pub mod config;
+mod config;
 mod credentials;
 mod demo;
-pub mod logging;
+mod logging;
 mod reload;
 mod replay;
 mod router;
-pub mod serve;
+mod serve;
 mod sim;
 mod status;
 mod terminal;

@@ -6,19 +6,16 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     fleet::Role,
-    protocol::Protocol,
+    protocol::{DEFAULT_BOOTSTRAP_PORT, Protocol},
     sim::engine::{EngineConfig, MODEL, SimEngine, Timing},
 };
 
-/// Where routers look for Mooncake's bootstrap server, which no route reveals.
-const MOONCAKE_BOOTSTRAP_PORT: u16 = 8998;
-
 #[derive(clap::Args)]
 pub struct Args {
-    /// encode, prefill, decode or hybrid
+    /// The engine's role: encode, prefill, decode or hybrid
     #[arg(long, default_value = "hybrid")]
     role: Role,
-    /// vllm-nixl, sglang, vllm-mooncake, vllm-layerwise or trtllm
+    /// How KV moves: vllm-nixl, sglang, vllm-mooncake, vllm-layerwise or trtllm
     #[arg(long, default_value = "vllm-nixl")]
     protocol: Protocol,
     /// Where to listen; port 0 takes any free one
@@ -61,7 +58,8 @@ pub struct Args {
 impl From<Args> for EngineConfig {
     fn from(args: Args) -> Self {
         let usual_port = match (args.role, args.protocol) {
-            (Role::Prefill, Protocol::VllmMooncake) => MOONCAKE_BOOTSTRAP_PORT,
+            // No route reveals Mooncake's port, so routers look for the default.
+            (Role::Prefill, Protocol::VllmMooncake) => DEFAULT_BOOTSTRAP_PORT,
             _ => 0,
         };
         let timed = Timing {

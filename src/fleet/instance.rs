@@ -4,7 +4,7 @@ use std::{collections::HashMap, fmt, str::FromStr};
 
 use serde::Serialize;
 
-use super::{Address, EndpointKey, EndpointSpec, EngineFacts, InstanceSpec, spec::MAX_RANKS};
+use super::{Address, EndpointKey, EndpointSpec, EngineFacts, InstanceSpec, MAX_RANKS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -21,4 +21,4 @@ pub use health::{HealthConfig, Probe, Verdict};
 pub use instance::{Instance, Source, State};
 pub use readiness::{FleetReadiness, ModelReadiness, Readiness};
 pub use registry::{OwnedElsewhere, Registered, Registry};
-pub use spec::{EndpointSpec, InstanceId, InstanceSpec, Role, SpecError};
+pub use spec::{EndpointSpec, InstanceId, InstanceSpec, MAX_RANKS, Role, SpecError};

@@ -8,7 +8,7 @@ use super::{Address, AddressError};
 use crate::protocol::Protocol;
 
 const MAX_ID_BYTES: usize = 256;
-pub(super) const MAX_RANKS: u32 = 1024;
+pub const MAX_RANKS: u32 = 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SpecError {

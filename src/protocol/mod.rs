@@ -32,7 +32,8 @@ pub use event::{Cut, Event, read_answer, read_event};
 pub use event_reader::EventReader;
 pub use name::{Engine, Protocol};
 pub use plan::{
-    AfterPrefill, Call, Callback, Concurrent, Handoff, Peer, Plan, Sequential, is_handoff_header,
+    AfterPrefill, Call, Callback, Concurrent, DEFAULT_BOOTSTRAP_PORT, Handoff, Peer, Plan,
+    Sequential, is_handoff_header,
 };
 pub use prompt::PromptPart;
 pub use request::{Request, RequestError, Sequence};

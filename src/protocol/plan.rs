@@ -5,8 +5,8 @@ use bytes::Bytes;
 use super::{Engine, Protocol, Route, Sequence, layerwise, mooncake, nixl, sglang, trtllm};
 use crate::wire::{Edits, Json, Object};
 
-/// SGLang's and Mooncake's default.
-const BOOTSTRAP_PORT: u16 = 8998;
+/// Where SGLang and Mooncake listen for hand-offs unless told otherwise.
+pub const DEFAULT_BOOTSTRAP_PORT: u16 = 8998;
 pub(super) const RANK_HEADER: &str = "x-data-parallel-rank";
 
 #[derive(Clone, Copy)]
@@ -87,7 +87,7 @@ pub struct Peer<'a> {
 
 impl Peer<'_> {
     pub(super) fn bootstrap_port(&self) -> u16 {
-        self.bootstrap_port.unwrap_or(BOOTSTRAP_PORT)
+        self.bootstrap_port.unwrap_or(DEFAULT_BOOTSTRAP_PORT)
     }
 }
 

@@ -28,6 +28,7 @@ pub use demand::{
 };
 pub use lease::{Lease, Ticket};
 pub use prompt::Prompt;
+#[cfg(feature = "redis")]
 pub use replica::{LoadSnapshot, PrefixPlacement};
 pub use scheduler::Scheduler;
 pub use settings::{Policy, Settings, SettingsError, Split};

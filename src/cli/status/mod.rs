@@ -32,12 +32,18 @@ pub struct Args {
         long,
         value_name = "URL",
         env = "BATON_ADMIN_LISTEN",
+        hide_env_values = true,
         default_value = "127.0.0.1:8801"
     )]
     #[arg(aliases = ["url", "admin-listen"], value_parser = admin_address)]
     admin: Address,
     /// A file with the admin token; or set BATON_ADMIN_TOKEN
-    #[arg(long, value_name = "FILE", env = "BATON_ADMIN_TOKEN_FILE")]
+    #[arg(
+        long,
+        value_name = "FILE",
+        env = "BATON_ADMIN_TOKEN_FILE",
+        hide_env_values = true
+    )]
     admin_token_file: Option<PathBuf>,
     /// Print one JSON object with readiness, settings, stats and instances
     #[arg(long)]

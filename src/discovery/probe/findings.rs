@@ -7,13 +7,10 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{
-    EngineMetrics,
-    survey::{DEFAULT_BOOTSTRAP_PORT, Setting},
-};
+use super::{EngineMetrics, survey::Setting};
 use crate::{
     fleet::{EngineFacts, ModelCard, Role},
-    protocol::{Engine, Protocol},
+    protocol::{DEFAULT_BOOTSTRAP_PORT, Engine, Protocol},
 };
 
 const MAX_MODELS: usize = 4096;

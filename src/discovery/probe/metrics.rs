@@ -3,10 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::exposition::{Sample, samples};
-use crate::fleet::EngineGauges;
-
-/// More ranks than a server may have.
-const MAX_RANKS: usize = 1024;
+use crate::fleet::{EngineGauges, MAX_RANKS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Figure {
@@ -82,7 +79,7 @@ impl EngineMetrics {
             } else if let Some(&(name, figure)) =
                 FIGURES.iter().find(|(name, _)| *name == sample.name)
                 && let Some(value) = value_of(&sample).filter(|&value| value >= 0.0)
-                && metrics.ranks.len() <= MAX_RANKS
+                && metrics.ranks.len() <= MAX_RANKS as usize
             {
                 let rank = sample.label("engine").or_else(|| sample.label("dp_rank"));
                 let rank = rank.and_then(|rank| rank.parse().ok()).unwrap_or(0);

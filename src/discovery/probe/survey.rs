@@ -10,9 +10,6 @@ use crate::{
     protocol::{Engine, Protocol},
 };
 
-/// Where SGLang and Mooncake listen for hand-offs unless told otherwise.
-pub const DEFAULT_BOOTSTRAP_PORT: u16 = 8998;
-
 /// A server in a new role is another engine, so the role is part of its name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ServerId {

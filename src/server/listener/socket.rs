@@ -23,7 +23,7 @@ const SMALL_WRITE: usize = 1024;
 #[cfg(feature = "tls")]
 pub type ServerTls = Arc<arc_swap::ArcSwap<rustls::ServerConfig>>;
 #[cfg(not(feature = "tls"))]
-pub type ServerTls = std::convert::Infallible;
+pub type ServerTls = Arc<std::convert::Infallible>;
 
 pub struct Socket {
     stream: TcpStream,
