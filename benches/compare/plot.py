@@ -18,7 +18,7 @@ def _panel(title: str, unit: str, values: dict[str, float]) -> str:
         colour = {"baton": "#2563eb", "floor": "#d1d5db"}.get(router, "#94a3b8")
         parts += [
             f'<text x="{LABELS - 8}" y="{top + 13}" text-anchor="end">{router}</text>',
-            f'<rect x="{LABELS}" y="{top}" width="{length:.0f}" height="17" rx="2" fill="{colour}"/>',
+            f'<rect x="{LABELS}" y="{top}" width="{length:.0f}" height="17" fill="{colour}"/>',
             f'<text x="{LABELS + length + 6:.0f}" y="{top + 13}">{value:,.0f} {unit}</text>',
         ]
     return "\n".join(parts)

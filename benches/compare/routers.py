@@ -45,7 +45,9 @@ def install(names: list[str]) -> None:
         home = WORK / "peers" / name
         if not (home / "bin" / name).exists():
             subprocess.run([sys.executable, "-m", "venv", home], check=True)
-            subprocess.run([home / "bin/pip", "install", "-q", f"{name}=={PEERS[name]}"], check=True)
+            subprocess.run(
+                [home / "bin/pip", "install", "-q", f"{name}=={PEERS[name]}"], check=True
+            )
 
 
 def _each(flag: str, ports: range, *more: object) -> list[object]:
@@ -77,7 +79,9 @@ def command(name: str, fleet: Fleet, ports: range, peer_policy: str) -> list[obj
 
 
 @contextlib.contextmanager
-def started(name: str, fleet: Fleet, peer_policy: str, flags: tuple[str, ...] = ()) -> Iterator[Router]:
+def started(
+    name: str, fleet: Fleet, peer_policy: str, flags: tuple[str, ...] = ()
+) -> Iterator[Router]:
     port, admin = ports = free_ports(2)
     with running([*command(name, fleet, ports, peer_policy), *flags], ROUTER_CORE) as pid:
         if name == "smg":
@@ -85,7 +89,11 @@ def started(name: str, fleet: Fleet, peer_policy: str, flags: tuple[str, ...] = 
             wait_for(port, "/liveness")
             for kind, workers in [("prefill", fleet.prefill), ("decode", fleet.decode)]:
                 for worker in workers:
-                    body = {"url": url(worker), "worker_type": kind, "kv_connector": "NixlConnector"}
+                    body = {
+                        "url": url(worker),
+                        "worker_type": kind,
+                        "kv_connector": "NixlConnector",
+                    }
                     call(port, "/workers", body)
         wait_for(port, "/readiness" if name in PEERS else "/health")
         time.sleep(1)

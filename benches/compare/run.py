@@ -18,17 +18,24 @@ from routers import ROUTERS, install
 from workloads import COMPARED, SCALED, Figures, cost, replay
 
 
-def compare(title: str, routers: list[str], runs: int, measure: Callable[[str], Figures]) -> dict[str, Figures]:
+def compare(
+    title: str, routers: list[str], runs: int, measure: Callable[[str], Figures]
+) -> dict[str, Figures]:
     """Prints each figure's median. Routers take turns, so that drift touches all of them alike."""
     rounds = [{router: measure(router) for router in routers} for _ in range(runs)]
     print(title)
     summary = {}
     for router in routers:
         results = [results[router] for results in rounds]
-        medians = {name: statistics.median(result[name] for result in results) for name in results[0]}
+        medians = {
+            name: statistics.median(result[name] for result in results) for name in results[0]
+        }
         # A median would hide a run that failed.
         summary[router] = medians | {"failed": sum(result["failed"] for result in results)}
-        shown = (f"{name} {value:.{0 if value >= 100 else 2}f}" for name, value in summary[router].items())
+        shown = (
+            f"{name} {value:.{0 if value >= 100 else 2}f}"
+            for name, value in summary[router].items()
+        )
         print(f"  {router:14}", "  ".join(shown), flush=True)
     return summary
 

@@ -7,7 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from processes import RIG_CORE, call, cpu_seconds, drive, free_ports, peak_mib, rig, running, wait_for
+from processes import (
+    RIG_CORE,
+    call,
+    cpu_seconds,
+    drive,
+    free_ports,
+    peak_mib,
+    rig,
+    running,
+    wait_for,
+)
 from routers import Fleet, started
 
 Figures = dict[str, float]
@@ -40,16 +50,26 @@ SCALED = {
     "many-streams": Workload(9_800, 48_000, tokens=15, seconds=11, ramp_seconds=10, gap_ms=1_000),
     "huge-prompts": Workload(connections=32, prompt_bytes=480_000, tokens=8),
     "few-endpoints": Workload(1, 48_000, tokens=1, seconds=10, scrapes_metrics=True),
-    "many-endpoints": Workload(1, 48_000, tokens=1, seconds=10, engines_per_role=500, scrapes_metrics=True),
-    "short-queue": Workload(128, 1_000, tokens=8, seconds=5, ramp_seconds=1, flags=("--set", "batch_cap=16")),
-    "full-queue": Workload(4_096, 1_000, tokens=8, seconds=5, ramp_seconds=1, flags=("--set", "batch_cap=16")),
+    "many-endpoints": Workload(
+        1, 48_000, tokens=1, seconds=10, engines_per_role=500, scrapes_metrics=True
+    ),
+    "short-queue": Workload(
+        128, 1_000, tokens=8, seconds=5, ramp_seconds=1, flags=("--set", "batch_cap=16")
+    ),
+    "full-queue": Workload(
+        4_096, 1_000, tokens=8, seconds=5, ramp_seconds=1, flags=("--set", "batch_cap=16")
+    ),
 }
 
 
 @contextlib.contextmanager
-def _engines(prefill: int, decode: int, gap_ms: int = 0, speed: float | None = None) -> Iterator[Fleet]:
+def _engines(
+    prefill: int, decode: int, gap_ms: int = 0, speed: float | None = None
+) -> Iterator[Fleet]:
     ports = free_ports(prefill + decode)
-    command = rig("engines", port=ports[0], prefill=prefill, decode=decode, gap_ms=gap_ms, speed=speed)
+    command = rig(
+        "engines", port=ports[0], prefill=prefill, decode=decode, gap_ms=gap_ms, speed=speed
+    )
     with running(command, RIG_CORE):
         wait_for(ports[-1], "/health")
         yield Fleet(ports[:prefill], ports[prefill:])
@@ -77,7 +97,9 @@ def _seen_by(fleet: Fleet) -> Figures:
 
 def cost(name: str, load: Workload) -> Figures:
     with contextlib.ExitStack() as stack:
-        fleet = stack.enter_context(_engines(load.engines_per_role, load.engines_per_role, load.gap_ms))
+        fleet = stack.enter_context(
+            _engines(load.engines_per_role, load.engines_per_role, load.gap_ms)
+        )
         router = stack.enter_context(started(name, fleet, "round_robin", load.flags))
         warm_up = {"connections": 4, "prompt_bytes": 1_000, "tokens": 1, "seconds": 0.3}
         drive("load", port=router.port, ramp_seconds=0, **warm_up)
@@ -99,5 +121,7 @@ def cost(name: str, load: Workload) -> Figures:
 def replay(name: str, trace: Path, rate: float) -> Figures:
     """Times are in simulated seconds."""
     with _engines(8, 4, speed=REPLAY_SPEED) as fleet, started(name, fleet, "cache_aware") as router:
-        result = drive("replay", port=router.port, trace=str(trace), count=6_000, rate=rate, speed=REPLAY_SPEED)
+        result = drive(
+            "replay", port=router.port, trace=str(trace), count=6_000, rate=rate, speed=REPLAY_SPEED
+        )
         return result | _seen_by(fleet)

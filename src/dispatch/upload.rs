@@ -24,7 +24,7 @@ use super::{
 
 /// A body of unknown length that passes this size is given room for the largest allowed, so that
 /// it is not copied to grow. Pages that stay untouched cost nothing.
-const LARGE: usize = 16 << 20;
+const LARGE: usize = 4 << 20;
 /// A body of this size that comes in one read is worth the read buffer that it keeps alive.
 const KEPT_IN_PLACE: usize = 32 << 10;
 
@@ -124,8 +124,10 @@ impl Uploads {
                     size @ ..LARGE => (size * 2).min(LARGE),
                     LARGE.. => in_bytes(self.max_body),
                 };
-                joined
-                    .try_reserve_exact(room - joined.len())
+                // Address space may be capped too, and then it grows by doubling after all.
+                let reserved = joined.try_reserve_exact(room - joined.len());
+                reserved
+                    .or_else(|_| joined.try_reserve(data.len()))
                     .map_err(|_| self.no_room())?;
             }
             joined.extend_from_slice(&data);
