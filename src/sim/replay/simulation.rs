@@ -13,6 +13,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use tokio::task::unconstrained;
 
 use super::{
     Layout, Profile, Trace,
@@ -252,7 +253,10 @@ impl<'a> Simulation<'a> {
                 id,
                 woken: self.woken.clone(),
             }));
-            match Pin::new(&mut ticket).poll(&mut Context::from_waker(&waker)) {
+            // Inside a runtime, tokio would make a long run yield, and nothing here ever does.
+            let answer =
+                Pin::new(&mut unconstrained(&mut ticket)).poll(&mut Context::from_waker(&waker));
+            match answer {
                 Poll::Ready(Ok(placement)) => self.send(id, placement),
                 Poll::Ready(Err(_)) => {}
                 Poll::Pending => drop(self.tickets.insert(id, ticket)),

@@ -38,6 +38,23 @@ fn read(text: &str) -> Result<Trace, String> {
     Trace::read(text.as_bytes()).map_err(|error| error.to_string())
 }
 
+#[tokio::test]
+async fn a_replay_that_queues_gives_the_same_figures_inside_a_runtime() {
+    let lines = (0..400).map(|id| {
+        let line = r#"{"timestamp": AT, "input_length": 1100, "output_length": 1, "hash_ids": []}"#;
+        line.replace("AT", &id.to_string())
+    });
+    let trace = read(&Vec::from_iter(lines).join("\n")).unwrap();
+    let mut scenario = scenario(Policy::LoadBalance, 1.0);
+    scenario.settings.batch_cap = Some(1);
+
+    let outside =
+        std::thread::scope(|scope| scope.spawn(|| play(&scenario, &trace)).join().unwrap());
+
+    assert_eq!(outside.failed, 0);
+    assert_eq!(play(&scenario, &trace), outside);
+}
+
 #[test]
 fn a_trace_with_a_bom_crlf_and_blank_lines_reads_like_a_clean_one() {
     let clean = read(&format!("{LINE}\n{LINE}\n")).unwrap();
