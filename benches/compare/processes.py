@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 WORK = Path(os.environ.get("COMPARE_DIR", Path(tempfile.gettempdir()) / "baton-compare"))
-RIG = WORK / "target/release/rig"
+RIG = WORK / "target/release/examples/rig"
 ROUTER_CORE, RIG_CORE = 0, 1
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -38,7 +38,8 @@ class Router:
 def install(names: list[str]) -> None:
     build = ["cargo", "build", "--quiet", "--release", "--locked", "--manifest-path"]
     rig_manifest = Path(__file__).parent / "rig/Cargo.toml"
-    subprocess.run([*build, str(rig_manifest), "--target-dir", str(WORK / "target")], check=True)
+    rig_options = ["--examples", "--target-dir", str(WORK / "target")]
+    subprocess.run([*build, str(rig_manifest), *rig_options], check=True)
     if "baton" in names and "BATON" not in os.environ:
         subprocess.run([*build, str(ROOT / "Cargo.toml")], check=True)
     for name in PEERS.keys() & names:
