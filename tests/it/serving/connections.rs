@@ -47,15 +47,21 @@ async fn requests_that_come_just_as_the_engine_closes_a_connection_all_succeed()
     }
 }
 
-/// smg-project/smg#2162.
-#[tokio::test]
-async fn a_reused_connection_that_resets_is_retried_on_a_new_one_and_blames_nobody() {
+/// A hybrid that has a pooled connection, and is ejected by one failure.
+async fn pooled_and_quick_to_eject() -> (TestFleet, ScriptedEngine) {
     let fleet = TestFleet::builder().configure(|config| {
         config.health.eject_after = 1;
         config.health.probe_interval = NEVER;
     });
     let (fleet, mut engine) = with_scripted(fleet, Role::Hybrid).await;
     serve_one(&fleet, &mut engine).await;
+    (fleet, engine)
+}
+
+/// smg-project/smg#2162.
+#[tokio::test]
+async fn a_reused_connection_that_resets_is_retried_on_a_new_one_and_blames_nobody() {
+    let (fleet, mut engine) = pooled_and_quick_to_eject().await;
     let call = fleet.chat("hello").spawn();
 
     assert!(engine.next().await.reused);
@@ -87,12 +93,7 @@ async fn a_decoder_that_may_have_read_its_handoff_before_a_reset_gets_a_new_one(
 
 #[tokio::test]
 async fn an_engine_that_also_resets_the_new_connection_is_blamed() {
-    let fleet = TestFleet::builder().configure(|config| {
-        config.health.eject_after = 1;
-        config.health.probe_interval = NEVER;
-    });
-    let (fleet, mut engine) = with_scripted(fleet, Role::Hybrid).await;
-    serve_one(&fleet, &mut engine).await;
+    let (fleet, mut engine) = pooled_and_quick_to_eject().await;
     let call = fleet.chat("hello").spawn();
 
     assert!(engine.next().await.reused);
