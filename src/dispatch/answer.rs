@@ -120,48 +120,48 @@ async fn hold(attempt: &Attempt, reply: &mut Reply) -> Result<EventSource, Cause
         && let Ok(events) = timeout_at(until, source.next(reply)).await
     {
         let events = events?.ok_or(TransportError::Closed)?;
-        let verdict = first_verdict(&mut source.reader, attempt.job.route, &events);
-        if verdict == Some(Verdict::Content) && held.is_empty() {
+        let opening = read_opening(&mut source.reader, attempt.job.route, &events);
+        if opening == Some(Opening::Content) && held.is_empty() {
             return Ok(source.holding(events, true));
         }
         held.extend_from_slice(&events);
-        match verdict {
+        match opening {
             None => {}
-            Some(Verdict::Content) => return Ok(source.holding(held.into(), true)),
+            Some(Opening::Content) => return Ok(source.holding(held.into(), true)),
             // The engine's 4xx reaches the client as the engine sent it.
-            Some(Verdict::Cut(Cut::Error(status), _))
+            Some(Opening::Cut(Cut::Error(status), _))
                 if status.is_client_error() && status != 429 =>
             {
                 break;
             }
             // A failed response is an object of its own, which only makes sense inside its stream.
-            Some(Verdict::Cut(Cut::Error(status), _)) if attempt.job.route == Route::Responses => {
+            Some(Opening::Cut(Cut::Error(status), _)) if attempt.job.route == Route::Responses => {
                 return Err(Cause::Refused(
                     status,
                     Box::new(reply.take_head(held.into())),
                 ));
             }
-            Some(Verdict::Cut(Cut::Error(status), data)) => {
+            Some(Opening::Cut(Cut::Error(status), data)) => {
                 return Err(error_under_ok(status, &data));
             }
-            Some(Verdict::Cut(cut, _)) => return Err(Cause::Cut(cut)),
+            Some(Opening::Cut(cut, _)) => return Err(Cause::Cut(cut)),
         }
     }
     Ok(source.holding(held.into(), false))
 }
 
 #[derive(PartialEq, Eq)]
-enum Verdict {
+enum Opening {
     Content,
     Cut(Cut, Vec<u8>),
 }
 
-fn first_verdict(reader: &mut EventReader, route: Route, events: &[u8]) -> Option<Verdict> {
+fn read_opening(reader: &mut EventReader, route: Route, events: &[u8]) -> Option<Opening> {
     sse_events(events).find_map(|event| {
         let data = event.data()?;
         let read = reader.read(route, &data);
-        let cut = read.cut.map(|cut| Verdict::Cut(cut, data.to_vec()));
-        cut.or(read.is_content().then_some(Verdict::Content))
+        let cut = read.cut.map(|cut| Opening::Cut(cut, data.to_vec()));
+        cut.or(read.is_content().then_some(Opening::Content))
     })
 }
 
@@ -188,10 +188,7 @@ async fn whole(
     job.shared
         .stored
         .remember(read.response_id, leg.target(), &job.model);
-    let mut usage = read
-        .usage
-        .map(|usage| Usage::read(job.route, usage))
-        .unwrap_or_default();
+    let mut usage = read.counts(job.route);
     prefill.collected(&job.record);
     leg.served(usage);
     if usage.cached > Some(0) {

@@ -29,14 +29,18 @@ impl ReplyBody {
     }
 
     pub fn json(status: StatusCode, json: impl Into<Bytes>) -> Response<Self> {
-        let mut response = Response::new(Self::from(json.into()));
-        *response.status_mut() = status;
-        response.headers_mut().insert(
-            header::CONTENT_TYPE,
-            HeaderValue::from_static("application/json"),
-        );
-        response
+        json_response(status, json.into()).map(Self::from)
     }
+}
+
+pub(super) fn json_response(status: StatusCode, json: Bytes) -> Response<Bytes> {
+    let mut response = Response::new(json);
+    *response.status_mut() = status;
+    response.headers_mut().insert(
+        header::CONTENT_TYPE,
+        HeaderValue::from_static("application/json"),
+    );
+    response
 }
 
 impl From<Bytes> for ReplyBody {

@@ -20,7 +20,7 @@ use crate::{
         Sequential, read_answer,
     },
     schedule::{Lease, Legs},
-    wire::{Edits, Json},
+    wire::Edits,
 };
 
 struct Pair {
@@ -152,10 +152,10 @@ async fn concurrent(attempt: &Attempt, pair: Pair, plan: Concurrent) -> Result<A
             .within(Phase::FirstToken, pin!(owned.fetch(outgoing)))
             .await?;
         let known = Prefilled::read(&owned, protocol, &reply)?;
-        match Json::parse(&reply) {
-            Some(reply) if (plan.strands_decode)(owned.job.route, reply) => Err(Cause::EndedEarly),
-            _ => Ok(known),
+        if (plan.strands_decode)(owned.job.route, &reply) {
+            return Err(Cause::EndedEarly);
         }
+        Ok(known)
     });
     prefill.answers_after_transfer = plan.answers_after_transfer;
     prefill.is_awaited = PrefillDetails::are_awaited(protocol, &attempt.sequence);

@@ -9,11 +9,12 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{HeaderValue, Response, StatusCode, header};
+use http::StatusCode;
 
 use super::{
     Shared,
     attempt::Attempt,
+    body::json_response,
     callback::Expected,
     failure::Failure,
     leg::{Cause, Leg},
@@ -95,21 +96,13 @@ fn checked_usage(attempt: &Attempt, read: &Event<'_>, data: &[u8]) -> Result<Usa
     match read.cut {
         Some(Cut::Error(status)) => Err(error_under_ok(status, data)),
         Some(cut) => Err(Cause::Cut(cut)),
-        None => Ok(read
-            .usage
-            .map(|usage| Usage::read(attempt.job.route, usage))
-            .unwrap_or_default()),
+        None => Ok(read.counts(attempt.job.route)),
     }
 }
 
 /// An error that came under a 200, as the response that it should have been.
 pub fn error_under_ok(status: StatusCode, json: &[u8]) -> Cause {
-    let mut response = Response::new(Bytes::copy_from_slice(json));
-    *response.status_mut() = status;
-    response.headers_mut().insert(
-        header::CONTENT_TYPE,
-        HeaderValue::from_static("application/json"),
-    );
+    let response = json_response(status, Bytes::copy_from_slice(json));
     Cause::Refused(status, Box::new(response))
 }
 

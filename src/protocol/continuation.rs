@@ -6,7 +6,7 @@
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-use super::{Event, Route, Sequence, Usage, merge::identity_of, read_event};
+use super::{Event, Route, Sequence, Usage, event::DONE, merge::identity_of, read_event};
 use crate::wire::{Edits, Json, Object, quoted, sse_events, write_event};
 
 /// What OpenAI's completions route, and so the engines, assume.
@@ -251,7 +251,7 @@ impl Delivered {
                 &pattern.edited(&Edits::default().set("choices", choices).remove("usage")),
             );
         }
-        if self.needs_usage() {
+        if !self.has_usage && self.original.wants_usage() {
             let (prompt, completion) = (u64::from(self.prompt_tokens?), u64::from(self.tokens));
             let usage = json!({"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion});
             write_event(
@@ -264,16 +264,8 @@ impl Delivered {
                 ),
             );
         }
-        write_event(&mut out, None, b"[DONE]");
+        write_event(&mut out, None, DONE);
         Some(out)
-    }
-
-    fn needs_usage(&self) -> bool {
-        let options = self.original.get("stream_options");
-        !self.has_usage
-            && options
-                .and_then(|options| options.get("include_usage"))
-                .is_some_and(Json::is_true)
     }
 
     /// The first answer's id and time, and usage with the delivered tokens moved out of the prompt.

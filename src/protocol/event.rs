@@ -2,8 +2,15 @@
 
 use http::StatusCode;
 
-use super::Route;
+use super::{Route, Usage};
 use crate::wire::Json;
+
+/// The data of the event that ends a chat, completions or `/generate` stream.
+pub(super) const DONE: &[u8] = b"[DONE]";
+
+pub(super) fn is_done(data: &[u8]) -> bool {
+    data.trim_ascii() == DONE
+}
 
 /// Why an answer that came with a 200 is not whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +41,13 @@ pub struct Event<'a> {
 }
 
 impl Event<'_> {
+    /// The token counts in it, if any.
+    pub fn counts(&self, route: Route) -> Usage {
+        self.usage
+            .map(|usage| Usage::read(route, usage))
+            .unwrap_or_default()
+    }
+
     /// Whether a stream's status and opening events should wait no longer.
     pub fn is_content(&self) -> bool {
         self.output || self.opaque || self.finished || self.terminal
@@ -42,7 +56,7 @@ impl Event<'_> {
 
 /// Reads the data of one event of a stream.
 pub fn read_event(route: Route, data: &[u8]) -> Event<'_> {
-    if data.trim_ascii() == b"[DONE]" {
+    if is_done(data) {
         return Event {
             terminal: true,
             ..Event::default()

@@ -3,7 +3,10 @@
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::{Route, Usage};
+use super::{
+    Route, Usage,
+    event::{DONE, is_done},
+};
 use crate::wire::{Edits, Json, Object, sse_events, write_event};
 
 pub struct Merger {
@@ -56,10 +59,7 @@ impl Merger {
         let mut out = Vec::with_capacity(whole.len());
         for event in sse_events(whole) {
             let data = event.data();
-            if data
-                .as_deref()
-                .is_some_and(|data| data.trim_ascii() == b"[DONE]")
-            {
+            if data.as_deref().is_some_and(is_done) {
                 continue;
             }
             match data.and_then(|data| Object::parse(data.into_owned().into()).ok()) {
@@ -77,7 +77,7 @@ impl Merger {
             let edits = self.with_total(self.identity.clone().unwrap_or_default());
             write_event(&mut out, None, &pattern.edited(&edits));
         }
-        write_event(&mut out, None, b"[DONE]");
+        write_event(&mut out, None, DONE);
         out
     }
 

@@ -54,9 +54,9 @@ fn calls(handoff: &Handoff<'_>) -> Result<(Call, Call), &'static str> {
 }
 
 /// Messages has no key that forbids an early end, so there it is caught afterwards.
-fn strands_decode(route: Route, reply: Json<'_>) -> bool {
+fn strands_decode(route: Route, reply: &[u8]) -> bool {
     route == Route::Messages
-        && reply
-            .get("stop_reason")
+        && Json::parse(reply)
+            .and_then(|reply| reply.get("stop_reason"))
             .is_some_and(|reason| !reason.is("max_tokens"))
 }

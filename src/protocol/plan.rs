@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{Engine, Protocol, Route, Sequence, layerwise, mooncake, nixl, sglang, trtllm};
-use crate::wire::{Edits, Json, Object};
+use crate::wire::{Edits, Object};
 
 /// Where SGLang and Mooncake listen for hand-offs unless told otherwise.
 pub const DEFAULT_BOOTSTRAP_PORT: u16 = 8998;
@@ -30,7 +30,7 @@ pub struct Concurrent {
     /// P's call and D's. An error says what must be known about P first.
     pub calls: fn(&Handoff<'_>) -> Result<(Call, Call), &'static str>,
     /// Whether, after this reply of P, D would wait for KV that never comes.
-    pub strands_decode: fn(Route, Json<'_>) -> bool,
+    pub strands_decode: fn(Route, &[u8]) -> bool,
     /// Whether P answers only once its KV has moved.
     pub answers_after_transfer: bool,
 }

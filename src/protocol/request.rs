@@ -142,6 +142,14 @@ impl Sequence {
         self.is_true("stream")
     }
 
+    /// Whether its stream should end with an event that holds the usage.
+    pub(super) fn wants_usage(&self) -> bool {
+        let options = self.get("stream_options");
+        options
+            .and_then(|options| options.get("include_usage"))
+            .is_some_and(Json::is_true)
+    }
+
     /// The keys that limit output on this route, strongest first.
     pub(super) fn limit_keys(&self) -> &'static [&'static str] {
         match self.route() {

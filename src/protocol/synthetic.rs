@@ -3,8 +3,8 @@
 
 use serde_json::{Value, json};
 
-use super::{Route, Sequence};
-use crate::wire::{ErrorBody, Json, write_event};
+use super::{Route, Sequence, event::DONE};
+use crate::wire::{ErrorBody, write_event};
 
 /// Ends a stream with an error in the shape that the route's clients raise on.
 pub fn error_event(route: Route, error: ErrorBody<'_>) -> Vec<u8> {
@@ -53,16 +53,13 @@ fn chunks(sequence: &Sequence, mut chunk: Value) -> Option<Vec<u8>> {
     }
     let mut out = Vec::new();
     write_event(&mut out, None, chunk.to_string().as_bytes());
-    let options = sequence.get("stream_options");
     if let Some(usage) = usage
-        && options
-            .and_then(|options| options.get("include_usage"))
-            .is_some_and(Json::is_true)
+        && sequence.wants_usage()
     {
         (chunk["choices"], chunk["usage"]) = (json!([]), usage);
         write_event(&mut out, None, chunk.to_string().as_bytes());
     }
-    write_event(&mut out, None, b"[DONE]");
+    write_event(&mut out, None, DONE);
     Some(out)
 }
 
