@@ -29,7 +29,8 @@ const REST_PER_SERVER: Duration = Duration::from_micros(100);
 struct Watcher {
     task: JoinHandle<()>,
     setting: Sender<Setting>,
-    has_been_probed: bool,
+    /// As of the last survey.
+    pending: Option<EndpointKey>,
 }
 
 impl Drop for Watcher {
@@ -59,7 +60,7 @@ pub async fn probe_fleet(scheduler: Scheduler, client: Client) {
         for Surveyed {
             id,
             setting,
-            is_pending,
+            pending,
         } in servers
         {
             if watchers.contains_key(&id) {
@@ -81,12 +82,13 @@ pub async fn probe_fleet(scheduler: Scheduler, client: Client) {
                 Watcher {
                     task,
                     setting,
-                    has_been_probed: false,
+                    pending,
                 }
             });
-            // A server is pending again when it has new ranks, or was registered anew.
-            let is_pending_again = is_pending && watcher.has_been_probed;
-            watcher.has_been_probed = !is_pending;
+            // A server is pending again when it has new ranks, or was registered anew. That can
+            // happen between two surveys, so only its endpoint's key shows it.
+            let is_pending_again = pending.is_some() && pending != watcher.pending;
+            watcher.pending = pending;
             if is_pending_again || *watcher.setting.borrow() != setting {
                 watcher.setting.send_replace(setting);
             }

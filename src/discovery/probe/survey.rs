@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    fleet::{Address, EndpointSpec, Instance, InstanceId, Registry, Role, State},
+    fleet::{Address, EndpointKey, EndpointSpec, Instance, InstanceId, Registry, Role, State},
     protocol::{Engine, Protocol},
 };
 
@@ -33,7 +33,8 @@ pub struct Setting {
 pub struct Surveyed {
     pub id: ServerId,
     pub setting: Setting,
-    pub is_pending: bool,
+    /// One of its endpoints that has yet to be probed.
+    pub pending: Option<EndpointKey>,
 }
 
 type ProtocolsByModel<'a> = HashMap<(Option<&'a str>, &'a str), BTreeSet<Protocol>>;
@@ -115,7 +116,9 @@ pub fn survey(registry: &Registry) -> Vec<Surveyed> {
                         .get(server.url.host())
                         .is_some_and(|ports| ports.len() > 1),
             },
-            is_pending: endpoints().any(|endpoint| endpoint.state() == State::Pending),
+            pending: endpoints()
+                .find(|endpoint| endpoint.state() == State::Pending)
+                .map(|endpoint| endpoint.key()),
         }
     };
     servers().map(describe).collect()
