@@ -28,7 +28,7 @@ use crate::{
     discovery::{Registrations, Sources},
     fleet::Source,
     scale::Pools,
-    schedule::{Scheduler, Settings},
+    schedule::{Aliases, Scheduler, Settings},
     telemetry::Telemetry,
 };
 
@@ -139,6 +139,8 @@ impl Reloader {
         );
         let next = self.args.load_over(text)?;
         self.credential_files = next.config.credential_files().map(Into::into).collect();
+        let (aliases, in_force) = (next.config.aliases_by_name(), self.scheduler.aliases());
+        (self.scheduler).check_aliases(&Aliases::new(aliases.clone(), in_force.changes.clone()))?;
         // This is the last step that can refuse.
         self.credentials.reload(&next.config)?;
         let tenants = self.credentials.tenants.current();
@@ -155,6 +157,10 @@ impl Reloader {
         (self.sources).reconcile(&self.scheduler, Source::Config, instances);
         if let Err(error) = Handle::current().block_on(self.pools.reconfigure(&next.config.pools)) {
             warn!(%error, "limits from the admin API still replace those of the pools in the file");
+        }
+        let runtime = Handle::current();
+        if let Err(error) = runtime.block_on(self.registrations.reconfigure_aliases(&aliases)) {
+            warn!(%error, "the state file still holds aliases that the file has replaced");
         }
         logging::set_level(next.config.log.level);
 
@@ -204,7 +210,8 @@ fn needing_restart(old: &Table, new: &Table) -> Vec<String> {
     let keys: BTreeSet<&String> = old.keys().chain(new.keys()).collect();
     let is_stale = |key: &&String| match key.as_str() {
         _ if old.get(*key) == new.get(*key) => false,
-        "instances" | "pools" | "movable" | "tenants" | "tenant_header" | "log.level" => false,
+        "instances" | "pools" | "aliases" | "movable" => false,
+        "tenants" | "tenant_header" | "log.level" => false,
         "tls.admin" | "auth.trtllm_key" | "auth.trtllm_key_file" => true,
         // These can be replaced, but not added or taken away.
         key if key.starts_with("tls.") || key.starts_with("auth.engine_key") => {

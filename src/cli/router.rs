@@ -58,6 +58,7 @@ impl Router {
         let clock = Arc::new(|| Instant::now().into_std());
         let seed = fastrand::u64(..);
         let scheduler = Scheduler::new(config.registry(), config.scheduler_config(), clock, seed);
+        scheduler.set_configured_aliases(&config.aliases_by_name());
         let sources = Sources::default();
         sources.reconcile(&scheduler, Source::Config, config.instances.clone());
         let telemetry = Telemetry::new(config.telemetry.clone(), scheduler.clone())?;
@@ -144,6 +145,7 @@ impl Router {
         tasks.spawn(discovery::probe_fleet(scheduler(), engines.clone()));
         tasks.spawn(discovery::switch_roles(scheduler(), engines.clone()));
         tasks.spawn(self.registrations.clone().keep_pauses());
+        tasks.spawn(discovery::warn_of_broken_aliases(scheduler()));
         tasks.spawn(self.dispatcher.clone().follow_drains());
         #[cfg(feature = "kv-events")]
         tasks.spawn(discovery::follow_caches(scheduler()));
@@ -180,6 +182,7 @@ impl Router {
             self.dispatcher.clone(),
             self.draining.clone(),
             self.tenants().clone(),
+            &config.cors_origins,
             header_size,
         )));
         let state = AdminState {

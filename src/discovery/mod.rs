@@ -1,6 +1,7 @@
 //! Where instances come from, and what is learned about them. All of it feeds the registry, off
 //! the request path.
 
+mod aliases;
 mod back_off;
 mod discovered;
 mod dns;
@@ -19,6 +20,7 @@ mod sources;
 mod state_file;
 mod tasks;
 
+pub use aliases::warn_of_broken_aliases;
 pub use discovered::DiscoveredEngine;
 pub use dns::{DnsConfig, watch_dns};
 pub use instance_config::InstanceConfig;

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use crate::{
     fleet::{InstanceId, InstanceSpec, Registry, Source},
     protocol::Protocol,
-    schedule::{Scheduler, Settings, SettingsError},
+    schedule::{AliasChange, AliasError, Scheduler, Settings, SettingsError, check_alias},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -24,6 +24,8 @@ pub struct Overrides {
     pub settings: Map<String, Value>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub pools: BTreeMap<String, PoolLimits>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub aliases: BTreeMap<String, AliasChange>,
 }
 
 /// What `PATCH /pools/{name}` has set.
@@ -53,6 +55,8 @@ pub enum InvalidOverride {
     Instance { id: String, problem: String },
     #[error(transparent)]
     Settings(#[from] SettingsError),
+    #[error(transparent)]
+    Alias(#[from] AliasError),
 }
 
 impl Registration {
@@ -80,6 +84,9 @@ impl Overrides {
                 .map_err(|error| invalid(error.to_string()))?;
         }
         Settings::default().patched(&self.settings)?;
+        for (name, change) in &self.aliases {
+            (change.models.iter()).try_for_each(|models| check_alias(name, models))?;
+        }
         Ok(())
     }
 
@@ -101,6 +108,9 @@ impl Overrides {
     /// Brings the scheduler from `old` to these overrides, which must be valid.
     pub(super) fn apply_since(&self, old: &Self, scheduler: &Scheduler) {
         scheduler.update(|registry, _| self.apply_instances(old, registry));
+        if self.aliases != old.aliases {
+            scheduler.set_alias_changes(&self.aliases);
+        }
         let mut changed = self.settings.clone();
         changed.retain(|key, value| old.settings.get(key) != Some(value));
         if !changed.is_empty()

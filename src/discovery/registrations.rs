@@ -42,7 +42,7 @@ pub enum RegistrationError {
 
 #[derive(Clone)]
 pub struct Registrations {
-    scheduler: Scheduler,
+    pub(super) scheduler: Scheduler,
     overrides: watch::Sender<Arc<Overrides>>,
     /// The drains with a deadline that were asked of this replica.
     drain_deadlines: broadcast::Sender<(InstanceId, Duration)>,
@@ -51,8 +51,8 @@ pub struct Registrations {
 }
 
 /// A change in the making. Dropping it changes nothing.
-struct Draft {
-    overrides: Overrides,
+pub(super) struct Draft {
+    pub overrides: Overrides,
     file: OwnedMutexGuard<Option<StateFile>>,
 }
 
@@ -241,7 +241,7 @@ impl Registrations {
         found.ok_or_else(|| RegistrationError::Unknown(id.to_owned()))
     }
 
-    async fn draft(&self) -> Draft {
+    pub(super) async fn draft(&self) -> Draft {
         let file = self.file.clone().lock_owned().await;
         Draft {
             overrides: Overrides::clone(&self.overrides()),
@@ -249,7 +249,7 @@ impl Registrations {
         }
     }
 
-    async fn commit_difference(&self, draft: Draft) -> Result<(), RegistrationError> {
+    pub(super) async fn commit_difference(&self, draft: Draft) -> Result<(), RegistrationError> {
         let old = self.overrides();
         if draft.overrides == *old {
             return Ok(());

@@ -9,6 +9,7 @@ use super::{read::headers::RequestOptions, reply::headers::ServedBy, state::Disp
 use crate::{
     fleet::Suspects,
     protocol::{BillingHeader, Route},
+    schedule::ModelOffer,
     telemetry::Record,
     tenant::Meter,
 };
@@ -35,4 +36,24 @@ pub struct RequestContext {
     pub blamed: Mutex<Vec<Suspects>>,
     /// For a stream: when an engine was first called, and the instances of the latest attempt.
     pub first_call: Mutex<Option<(tokio::time::Instant, ServedBy)>>,
+}
+
+impl RequestContext {
+    /// The same request, before any attempt, for another model.
+    pub fn for_model(&self, model: ModelOffer) -> Self {
+        Self {
+            state: self.state.clone(),
+            record: self.record.clone(),
+            meter: self.meter.clone(),
+            method: self.method.clone(),
+            path: self.path.clone(),
+            options: self.options.clone(),
+            model: model.name,
+            has_encoder: model.has_encoder,
+            billing_header: model.billing_header,
+            blamed: Mutex::default(),
+            first_call: Mutex::default(),
+            ..*self
+        }
+    }
 }

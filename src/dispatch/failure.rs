@@ -171,6 +171,7 @@ impl From<RequestError> for Failure {
         let code = match error {
             RequestError::Json(JsonError::TooDeep(_)) => "nesting_too_deep",
             RequestError::Json(_) => "invalid_json",
+            RequestError::Form(_) => "invalid_form",
             RequestError::Duplicate(_) => "duplicate_key",
             RequestError::WrongType(..) => "invalid_type",
             RequestError::TooManySequences { .. } => "too_many_sequences",

@@ -179,7 +179,7 @@ impl LegRequest {
             route.path()
         };
         let mut head = Head::new(&context.method, &self.to.address, path);
-        head.lines.push("content-type", b"application/json");
+        (head.lines).push("content-type", attempt.sequence.content_type().as_bytes());
         let mut id = *b"baton-0000000000000000";
         if hex::encode_to_slice(attempt.nonce.to_be_bytes(), &mut id[6..]).is_ok() {
             head.lines.push("x-request-id", &id);

@@ -15,6 +15,7 @@ mod drain;
 mod evidence;
 mod failure;
 mod failure_log;
+mod fallback;
 mod leg;
 mod leg_error;
 mod place;
@@ -35,7 +36,7 @@ use tracing::Instrument;
 #[cfg(feature = "redis")]
 pub use self::read::stored::{REMEMBERED_RESPONSES, ResponseNews, StoredResponses};
 use self::{
-    cancel::CancelGuard, failure::Failure, reply::respond, retry::Retries, state::DispatchState,
+    cancel::CancelGuard, failure::Failure, fallback::Fallback, reply::respond, state::DispatchState,
 };
 pub use self::{
     config::{CallbackBase, DispatchConfig, Limits, RetryConfig, Timeouts},
@@ -82,13 +83,17 @@ impl Dispatcher {
         let steps = async {
             // 1. Read the request within its tenant's quota, and decide what kind of engine it needs.
             let request = read::request(state, operation, request, &guard).await?;
-            let retries = Retries::new(request.context, request.constraints);
+            let fallback = Fallback::of(&request);
 
             // 2. Place it on engines, 3. call them, and 4. hold the reply until it has proved good.
             // The client has seen nothing yet, so `Retries` repeats these three after a failure.
-            let (sequence, samples) = (request.sequence, request.samples);
+            let begun = reply::begin_response(request).await;
+            let failed = fallback.zip(begun.response.as_ref().err());
             Ok::<_, Failure>(
-                reply::begin_response(retries, sequence, samples, request.body_share).await,
+                match failed.and_then(|(fallback, why)| fallback.after(why)) {
+                    Some(request) => Box::pin(reply::begin_response(request)).await,
+                    None => begun,
+                },
             )
         };
         let begun = guard

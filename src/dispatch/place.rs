@@ -30,7 +30,10 @@ pub struct Constraints {
 impl Constraints {
     pub fn new(route: Route, shape: Shape) -> Self {
         let only: Option<fn(&Target) -> bool> = match route {
-            Route::Generate => Some(|target| target.dialect().serves_generate()),
+            _ if route == Route::Generate || route.describes_model() => {
+                Some(|target| target.dialect().serves_generate())
+            }
+            Route::Tokens => Some(|target| target.dialect().serves_tokens()),
             Route::Messages => Some(|target| {
                 target.role == Role::Hybrid
                     || target.protocol.is_none_or(Protocol::carries_messages)

@@ -72,7 +72,12 @@ impl Sequence {
         }
     }
 
-    fn named_model(&self) -> Option<Cow<'_, str>> {
+    /// The same request for another model.
+    pub fn for_model(&self, model: &str) -> Self {
+        self.edited(&Edits::default().set("model", quoted(model)))
+    }
+
+    pub fn named_model(&self) -> Option<Cow<'_, str>> {
         self.get("model")?.as_str().filter(|name| !name.is_empty())
     }
 

@@ -35,8 +35,13 @@ impl PrefillDetails {
     }
 
     pub fn new(protocol: Protocol, sequence: &Sequence, usage: Usage, answer: &Bytes) -> Self {
-        let wants_logprobs =
-            Self::are_awaited(protocol, sequence) || sequence.get("prompt_logprobs").is_some();
+        let asked = match sequence.route() {
+            Route::Tokens => {
+                (sequence.get("sampling_params")).and_then(|it| it.get("prompt_logprobs"))
+            }
+            _ => sequence.get("prompt_logprobs"),
+        };
+        let wants_logprobs = Self::are_awaited(protocol, sequence) || asked.is_some();
         let in_handoff = || {
             Json::parse(answer)?
                 .at(&["kv_transfer_params", "remote_prefill_cached_tokens"])?

@@ -100,9 +100,9 @@ pub fn read_answer<'a>(
             (_, b"error") if !value.is_blank() => event.cut = Some(read_error(value)),
             (_, b"object") => is_flat_error = value.raw() == b"\"error\"",
             (_, b"code") => code = Some(value),
-            (Route::Chat | Route::Completions, b"choices") => value
+            (_, b"choices") if route.has_choices() => value
                 .items()
-                .for_each(|choice| read_choice(&mut event, choice)),
+                .for_each(|choice| read_choice(&mut event, route, choice)),
             (Route::Responses, b"id") => event.response_id = Some(value),
             (Route::Generate, b"text" | b"output_ids") => event.output |= !value.is_blank(),
             (Route::Generate, b"meta_info") => read_meta_info(&mut event, value),
@@ -147,7 +147,7 @@ fn error_with(code: Option<Json<'_>>) -> Cut {
     Cut::Error(status.unwrap_or(StatusCode::BAD_GATEWAY))
 }
 
-fn read_choice<'a>(event: &mut Event<'a>, choice: Json<'a>) {
+fn read_choice<'a>(event: &mut Event<'a>, route: Route, choice: Json<'a>) {
     let fields = choice.members().filter(|(_, value)| !value.is_blank());
     let read_output = |event: &mut Event<'a>, key: &[u8], value: Json<'a>| {
         event.output = true;
@@ -161,6 +161,7 @@ fn read_choice<'a>(event: &mut Event<'a>, choice: Json<'a>) {
     for (key, value) in fields {
         match key {
             b"text" => read_output(event, key, value),
+            b"token_ids" if route == Route::Tokens => read_output(event, key, value),
             b"delta" | b"message" => {
                 for (key, value) in value
                     .members()

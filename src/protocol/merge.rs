@@ -178,7 +178,7 @@ fn renumbered(choice: Json<'_>, index: usize) -> Option<Vec<u8>> {
 
 /// The changes that give another answer this one's id and time.
 fn identity_of(answer: &Object) -> Edits {
-    ["id", "created"]
+    ["id", "request_id", "created"]
         .into_iter()
         .fold(Edits::default(), |edits, key| match answer.get(key) {
             Some(value) => edits.set(key, value.raw().to_vec()),

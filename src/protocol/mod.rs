@@ -6,6 +6,7 @@
 
 mod adapter;
 mod amend;
+mod conversation;
 mod details;
 pub mod encode;
 mod event;

@@ -31,6 +31,12 @@ fn calls(handoff: &Handoff<'_>) -> Result<(Call, Call), &'static str> {
     let capped = match sequence.route() {
         Route::Chat | Route::Completions => capped.set("min_tokens", "1"),
         Route::Responses => capped.set("ignore_eos", "true"),
+        Route::Tokens => {
+            let limits = Edits::default()
+                .set("max_tokens", "1")
+                .set("min_tokens", "1");
+            capped.then(&sequence.in_sampling_params(&limits))
+        }
         _ => capped,
     };
 

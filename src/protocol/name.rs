@@ -125,6 +125,10 @@ impl Engine {
         matches!(self, Self::Sglang | Self::Unknown)
     }
 
+    pub fn serves_tokens(self) -> bool {
+        matches!(self, Self::Vllm | Self::Unknown)
+    }
+
     /// Whether it is known to continue a trailing assistant message, which resuming relies on.
     pub fn continues(self) -> bool {
         matches!(self, Self::Vllm | Self::Sglang)

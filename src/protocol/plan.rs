@@ -8,6 +8,13 @@ use crate::wire::{Edits, Object};
 /// Where SGLang and Mooncake listen for hand-offs unless told otherwise.
 pub const DEFAULT_BOOTSTRAP_PORT: u16 = 8998;
 pub(super) const RANK_HEADER: &str = "x-data-parallel-rank";
+/// Each tells llm-d's sidecar, in front of an engine, an address to call.
+const LLM_D_SIDECAR_HEADERS: [&str; 4] = [
+    "x-prefiller-host-port",
+    "x-encoder-hosts-ports",
+    "x-data-parallel-host-port",
+    "x-kv-cache-source-host-port",
+];
 
 #[derive(Clone, Copy)]
 pub enum Plan {
@@ -148,9 +155,9 @@ impl Sequence {
 
     /// The same, with a usage at the end of its stream.
     pub fn asking_for_usage(&self) -> Self {
-        match self.route() {
-            Route::Chat | Route::Completions if !self.wants_usage() => self.edited(&with_usage()),
-            _ => self.clone(),
+        match self.route().has_choices() && !self.wants_usage() {
+            true => self.edited(&with_usage()),
+            false => self.clone(),
         }
     }
 }
@@ -161,6 +168,10 @@ fn with_usage() -> Edits {
 
 /// Makes a request end after one token and answer whole. The keys removed would draw a 400.
 pub(super) fn one_token(sequence: &Sequence) -> Edits {
+    if sequence.route() == Route::Tokens {
+        let limits = Edits::default().set("max_tokens", "1").remove("min_tokens");
+        return whole_reply().then(&sequence.in_sampling_params(&limits));
+    }
     let mut edits = whole_reply().remove("min_tokens");
     for &key in sequence.limit_keys() {
         if key != "max_completion_tokens" || sequence.get(key).is_some() {
@@ -179,6 +190,7 @@ pub(super) fn whole_reply() -> Edits {
 /// The headers that only a router may send. `name` is in lower case.
 pub fn is_handoff_header(name: &str) -> bool {
     matches!(name, RANK_HEADER | "x-request-id")
+        || LLM_D_SIDECAR_HEADERS.contains(&name)
         || name.starts_with("x-override-")
         || name.starts_with("x-trtllm-")
 }

@@ -127,6 +127,7 @@ impl Sequence {
             Route::Responses => &["tools", "instructions", "input"],
             Route::Messages => &["tools", "system", "messages"],
             Route::Generate => &["text", "input_ids"],
+            Route::Tokens => &["token_ids"],
             Route::OneLeg(_) => &["messages", "prompt", "input", "query", "documents"],
         };
         let mut parts = Parts::new();
@@ -135,6 +136,10 @@ impl Sequence {
             self.get("lora_path")
                 .map(|adapter| PromptPart::Text(adapter.raw())),
         );
+        if let Some(form) = &self.request.form {
+            let (text, tokens) = (form.values("file").next().unwrap_or_default(), AUDIO_TOKENS);
+            parts.push(PromptPart::Media { text, tokens });
+        }
         if self.route() == Route::Generate {
             self.push_attached_media(&mut parts);
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Route;
-use crate::wire::{Edits, Json, JsonError, Object, Rope};
+use crate::wire::{Edits, Form, FormError, Json, JsonError, Object, Rope};
 
 /// Engines keep the last of a repeated key. Baton must not act on another one than they do.
 const READ_KEYS: [&str; 23] = [
@@ -60,6 +60,8 @@ pub(super) fn is_handoff_key(key: &[u8]) -> bool {
 pub enum RequestError {
     #[error("the request body cannot be read: {0}")]
     Json(#[from] JsonError),
+    #[error("the form cannot be read: {0}")]
+    Form(#[from] FormError),
     #[error("the request has a duplicate key \"{0}\"")]
     Duplicate(&'static str),
     #[error("\"{0}\" must be {1}")]
@@ -73,7 +75,7 @@ pub enum RequestError {
 impl RequestError {
     pub fn param(&self) -> Option<&'static str> {
         match self {
-            Self::Json(_) => None,
+            Self::Json(_) | Self::Form(_) => None,
             Self::Duplicate(key) | Self::WrongType(key, _) => Some(key),
             Self::TooManySequences { .. } => Some("n"),
         }
@@ -83,7 +85,9 @@ impl RequestError {
 #[derive(Debug)]
 pub struct Request {
     pub(super) route: Route,
+    /// For a form, the fields that Baton reads.
     pub(super) body: Object,
+    pub(super) form: Option<Box<Form>>,
     pub(super) may_have_media: bool,
     pub(super) has_cache_marks: bool,
 }
@@ -110,12 +114,53 @@ impl Request {
             }
             check_type(READ_KEYS[index], value)?;
         }
+        if route == Route::Tokens {
+            check_sampling_params(&body)?;
+        }
         Ok(Self {
             route,
             body,
+            form: None,
             may_have_media,
             has_cache_marks,
         })
+    }
+
+    pub fn parse_form(
+        route: Route,
+        content_type: &[u8],
+        body: Bytes,
+    ) -> Result<Self, RequestError> {
+        let form = Form::parse(content_type, body)?;
+        let field = |name| match Vec::from_iter(form.values(name))[..] {
+            [] => Ok(""),
+            [value] => str::from_utf8(value).or(Err(RequestError::WrongType(name, "UTF-8 text"))),
+            _ => Err(RequestError::Duplicate(name)),
+        };
+        let (model, stream) = (field("model")?, field("stream")?);
+        let stream = stream.eq_ignore_ascii_case("true") || stream == "1";
+        let read = serde_json::json!({"model": model, "stream": stream}).to_string();
+        Ok(Self {
+            form: Some(Box::new(form)),
+            ..Self::parse(route, read.into(), usize::MAX)?
+        })
+    }
+}
+
+/// vLLM also takes a hand-off from `sampling_params.extra_args`.
+fn check_sampling_params(body: &Object) -> Result<(), RequestError> {
+    const KEY: &str = "sampling_params";
+    let member = |holder: &Object, name| Some(Object::parse(holder.share(holder.get(name)?)));
+    let Some(Ok(params)) = member(body, KEY) else {
+        return Err(RequestError::WrongType(KEY, "an object of options"));
+    };
+    match member(&params, "extra_args") {
+        None => Ok(()),
+        Some(Ok(extra)) if !extra.members().any(|(key, _)| is_handoff_key(key)) => Ok(()),
+        Some(_) => Err(RequestError::WrongType(
+            KEY,
+            "free of hand-off keys in its extra_args",
+        )),
     }
 }
 
@@ -189,7 +234,7 @@ impl Sequence {
             })
     }
 
-    /// The options of `/generate`, in the body's own buffer. Of a list, those of the first prompt.
+    /// The options of the two `generate` routes, in the body's own buffer. Of a list, those of the first prompt.
     pub(super) fn sampling_params(&self) -> Result<Option<Object>, RequestError> {
         const KEY: &str = "sampling_params";
         let Some(params) = self.get(KEY) else {
@@ -206,13 +251,28 @@ impl Sequence {
             .map_err(|_| RequestError::WrongType(KEY, "an object of options, or a list of them"))
     }
 
+    /// The edit that makes these changes inside `sampling_params`.
+    pub(super) fn in_sampling_params(&self, changes: &Edits) -> Edits {
+        const KEY: &str = "sampling_params";
+        let Ok(Some(params)) = self.sampling_params() else {
+            return Edits::default();
+        };
+        let changes = self.edits.inside(KEY).then(changes);
+        Edits::default().set_edited(KEY, params.text().clone(), changes)
+    }
+
+    pub fn content_type(&self) -> &str {
+        (self.request.form.as_ref()).map_or("application/json", |form| form.content_type())
+    }
+
     pub fn is_true(&self, name: &str) -> bool {
         self.get(name).is_some_and(Json::is_true)
     }
 
     /// The size of the client's body, in bytes.
     pub fn size(&self) -> usize {
-        self.request.body.text().len()
+        let form = self.request.form.as_ref().map(|form| form.text());
+        form.unwrap_or(self.request.body.text()).len()
     }
 
     /// An engine's tool parser may send nothing until a whole call has been generated.
@@ -240,7 +300,7 @@ impl Sequence {
             Route::Chat => &["max_completion_tokens", "max_tokens"],
             Route::Completions | Route::Messages => &["max_tokens"],
             Route::Responses => &["max_output_tokens"],
-            Route::Generate | Route::OneLeg(_) => &[],
+            Route::Generate | Route::Tokens | Route::OneLeg(_) => &[],
         }
     }
 
@@ -248,6 +308,7 @@ impl Sequence {
     pub fn max_output(&self) -> Option<u32> {
         match self.route() {
             Route::Generate => self.get("sampling_params")?.get("max_new_tokens"),
+            Route::Tokens => self.get("sampling_params")?.get("max_tokens"),
             _ => self.limit_keys().iter().find_map(|key| self.get(key)),
         }?
         .as_count()
@@ -265,12 +326,16 @@ impl Sequence {
                 let params = self.sampling_params().ok().flatten();
                 params.and_then(|params| params.get("beam_width")?.as_u64()) > Some(1)
             }
-            Route::Messages | Route::OneLeg(_) => false,
+            Route::Messages | Route::Tokens | Route::OneLeg(_) => false,
         }
     }
 
     /// The body for one leg: the client's bytes, less the hand-off keys, with `overrides`.
     pub fn body(&self, overrides: &Edits) -> Rope {
+        if let Some(form) = &self.request.form {
+            let model = self.get("model").and_then(Json::as_str);
+            return form.with_value("model", model.unwrap_or_default().as_bytes());
+        }
         if self.edits.is_empty() {
             return self.request.body.splice(is_handoff_key, overrides);
         }

@@ -9,8 +9,11 @@ pub enum Route {
     Completions,
     Responses,
     Messages,
+    /// SGLang's own route.
     Generate,
-    /// A route that generates nothing, so one engine answers it.
+    /// vLLM's route from token ids to token ids.
+    Tokens,
+    /// A route that has no hand-off, so one engine answers it.
     OneLeg(&'static str),
 }
 
@@ -32,19 +35,31 @@ const ONE_LEG: [&str; 15] = [
     "/v1/responses/input_tokens",
 ];
 
+/// Their bodies are multipart forms.
+const AUDIO: [&str; 2] = ["/v1/audio/transcriptions", "/v1/audio/translations"];
+/// SGLang's, under its present name and its older one.
+const MODEL_INFO: [&str; 2] = ["/model_info", "/get_model_info"];
+
 impl Route {
-    const DISAGGREGATED: [Self; 5] = [
+    const DISAGGREGATED: [Self; 6] = [
         Self::Chat,
         Self::Completions,
         Self::Responses,
         Self::Messages,
         Self::Generate,
+        Self::Tokens,
     ];
 
     pub fn from_path(path: &str) -> Option<Self> {
         Self::DISAGGREGATED
             .into_iter()
-            .chain(ONE_LEG.into_iter().map(Self::OneLeg))
+            .chain(
+                ONE_LEG
+                    .into_iter()
+                    .chain(AUDIO)
+                    .chain(MODEL_INFO)
+                    .map(Self::OneLeg),
+            )
             .find(|route| route.path() == path)
     }
 
@@ -55,8 +70,22 @@ impl Route {
             Self::Responses => "/v1/responses",
             Self::Messages => "/v1/messages",
             Self::Generate => "/generate",
+            Self::Tokens => "/inference/v1/generate",
             Self::OneLeg(path) => path,
         }
+    }
+
+    pub fn takes_form(self) -> bool {
+        matches!(self, Self::OneLeg(path) if AUDIO.contains(&path))
+    }
+
+    pub fn describes_model(self) -> bool {
+        matches!(self, Self::OneLeg(path) if MODEL_INFO.contains(&path))
+    }
+
+    /// Whether its answers are lists of `choices`, whose streams have a usage only on request.
+    pub fn has_choices(self) -> bool {
+        matches!(self, Self::Chat | Self::Completions | Self::Tokens)
     }
 
     pub fn error_shape(self) -> ErrorShape {

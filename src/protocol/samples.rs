@@ -39,7 +39,7 @@ const GENERATE_BATCH_KEYS: [&str; 30] = [
 ];
 
 /// The sequences of a request, in the order of its choices: prompt by prompt.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Samples {
     pub sequences: Vec<Sequence>,
     pub per_prompt: usize,
@@ -49,7 +49,7 @@ impl Samples {
     /// `None` if the request is one sequence already.
     pub fn of(whole: &Sequence, limit: usize) -> Result<Option<Self>, RequestError> {
         let batch_keys: &[&str] = match whole.route() {
-            Route::Chat => &[],
+            Route::Chat | Route::Tokens => &[],
             Route::Completions => &COMPLETIONS_BATCH_KEYS,
             Route::Generate => &GENERATE_BATCH_KEYS,
             _ => return Ok(None),
@@ -123,7 +123,7 @@ fn samples_per_prompt(whole: &Sequence) -> Result<usize, RequestError> {
         Some(n) => Ok(n.max(1) as usize),
         None => Err(RequestError::WrongType("n", "a whole number")),
     };
-    if whole.route() != Route::Generate {
+    if !matches!(whole.route(), Route::Generate | Route::Tokens) {
         return read(whole.get("n"));
     }
     let params = whole.sampling_params()?;
@@ -165,17 +165,27 @@ fn distribute(
 /// Each sample gets a seed of its own, as vLLM gives it, or all would be the same text.
 fn sample(prompt: &Sequence, index: usize) -> Edits {
     let single = Edits::default().set("n", "1");
-    if prompt.route() == Route::Generate
-        && let Ok(Some(params)) = prompt.sampling_params()
-    {
-        let inner = match params.get("sampling_seed").and_then(read_seed) {
-            Some(seed) => single.set("sampling_seed", seed.wrapping_add(index as i64).to_string()),
-            None => single,
-        };
-        return Edits::default().set_edited("sampling_params", params.text().clone(), inner);
+    let params = prompt.sampling_params().ok().flatten();
+    let seed_in_params = |key| params.as_ref()?.get(key).and_then(read_seed);
+    match prompt.route() {
+        Route::Generate if params.is_some() => {
+            let seed = seed_in_params("sampling_seed").map(|seed| seed.wrapping_add(index as i64));
+            prompt.in_sampling_params(&match seed {
+                Some(seed) => single.set("sampling_seed", seed.to_string()),
+                None => single,
+            })
+        }
+        Route::Tokens => prompt.in_sampling_params(&seeded(single, seed_in_params("seed"), index)),
+        _ => seeded(
+            single.remove("best_of"),
+            prompt.get("seed").and_then(read_seed),
+            index,
+        ),
     }
-    let single = single.remove("best_of");
-    match prompt.get("seed").and_then(read_seed) {
+}
+
+fn seeded(single: Edits, first_seed: Option<i64>, index: usize) -> Edits {
+    match first_seed {
         None => single,
         // vLLM reads -1 as no seed, so no sample may be given it. SGLang would seed all with it.
         Some(-1) => single.remove("seed"),

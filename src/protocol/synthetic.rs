@@ -38,7 +38,9 @@ pub fn engine_message(reply: &[u8]) -> Option<String> {
 pub fn closing_event(route: Route) -> Option<Vec<u8>> {
     let mut out = Vec::new();
     match route {
-        Route::Chat | Route::Completions | Route::Generate => write_event(&mut out, None, DONE),
+        Route::Chat | Route::Completions | Route::Generate | Route::Tokens => {
+            write_event(&mut out, None, DONE)
+        }
         Route::Messages => write_event(
             &mut out,
             Some("message_stop"),

@@ -2,10 +2,11 @@
 
 use std::{fmt, mem, sync::Arc, time::Instant};
 
+use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{allocation::Grant, queue::Queue, state::SchedulerState};
+use super::{alias::Aliases, allocation::Grant, queue::Queue, state::SchedulerState};
 use crate::protocol::Usage;
 
 pub type Clock = Arc<dyn Fn() -> Instant + Send + Sync>;
@@ -14,6 +15,8 @@ pub struct StateLock {
     guarded: Mutex<(SchedulerState, Queue)>,
     clock: Clock,
     pub changes: watch::Sender<u64>,
+    /// Outside the lock, since every request asks whether it names an alias.
+    pub aliases: ArcSwap<Aliases>,
 }
 
 impl fmt::Debug for StateLock {
@@ -28,6 +31,7 @@ impl StateLock {
             guarded: Mutex::new((state, queue)),
             clock,
             changes: watch::Sender::new(0),
+            aliases: ArcSwap::default(),
         }
     }
 

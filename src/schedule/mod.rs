@@ -8,6 +8,7 @@
 //! Meanwhile `answers` follows its progress, and `roles` moves engines to the busier side.
 //! `sizing` says how many engines each role needs, for `pools` to launch.
 
+mod alias;
 mod allocation;
 mod answers;
 mod balance;
@@ -33,6 +34,7 @@ mod sizing;
 mod sleepers;
 mod state;
 
+pub use alias::{Alias, AliasChange, AliasError, AliasTarget, Aliases, Weights, check_alias};
 pub use cache_view::{CacheReport, CacheView, StreamChange};
 pub use config::{IndexConfig, LatencyTargets, QueueConfig, SchedulerConfig};
 pub use demand::{Demand, EncodeDemand, ModelOffer, Pins, Refusal, Shape, TenantShare};

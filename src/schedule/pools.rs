@@ -33,11 +33,8 @@ impl Sleeper {
 
 impl Drop for Sleeper {
     fn drop(&mut self) {
-        self.scheduler.0.change(|state, _| {
-            state.sleepers.leave(&self.model);
-            let (id, now) = (state.base_model(&self.model), state.time.now);
-            state.sizing.model(id, now).last_used = Some(now);
-        });
+        self.scheduler.note_use(&self.model);
+        (self.scheduler.0).change(|state, _| state.sleepers.leave(&self.model));
     }
 }
 
@@ -57,6 +54,14 @@ impl Scheduler {
         self.0.change(|state, _| {
             let sizing = state.sizing.model(state.base_model(model), state.time.now);
             sizing.startup[role as usize] = startup.as_secs_f64();
+        });
+    }
+
+    /// Keeps the model's pools from falling idle, or wakes them.
+    pub(super) fn note_use(&self, model: &str) {
+        self.0.change(|state, _| {
+            let (id, now) = (state.base_model(model), state.time.now);
+            state.sizing.model(id, now).last_used = Some(now);
         });
     }
 

@@ -47,6 +47,8 @@ struct SharedRecord {
     state: Arc<TelemetryState>,
     request: Arc<RequestState>,
     model: OnceLock<Arc<ModelCounters>>,
+    /// Takes the place of `model` once an alias has given the request to another.
+    fallback: OnceLock<Arc<ModelCounters>>,
     tenant: OnceLock<Arc<TenantCounters>>,
 }
 
@@ -56,6 +58,7 @@ impl Record {
             state,
             request,
             model: OnceLock::new(),
+            fallback: OnceLock::new(),
             tenant: OnceLock::new(),
         }))
     }
@@ -97,6 +100,17 @@ impl Record {
                 counters.count(Count::Arrived);
                 counters
             });
+        });
+    }
+
+    /// The retry counts for the first model, and all that follows for `model`.
+    pub fn fell_back(&self, cause: &'static str, model: &Arc<str>) {
+        self.retried(cause);
+        self.0.while_live(|timeline, first| {
+            timeline.model = Some(model.clone());
+            first.count(Count::GivenAway);
+            let next = (self.0.fallback).get_or_init(|| self.0.state.models.of(model));
+            next.count(Count::TakenOver);
         });
     }
 
@@ -248,8 +262,7 @@ impl Record {
 
 impl SharedRecord {
     fn counters(&self) -> &ModelCounters {
-        self.model
-            .get()
+        (self.fallback.get().or(self.model.get()))
             .map_or(self.state.models.unnamed(), |counters| counters)
     }
 

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, num::NonZero, sync::Arc, time::Duration};
 
+use crate::schedule::{Alias, Aliases};
+
 /// The tenant of callers that no key and no header assigns to another.
 pub const DEFAULT_TENANT: &str = "default";
 const MAX_NAME_BYTES: usize = 64;
@@ -41,6 +43,19 @@ impl Default for Terms {
 impl Terms {
     pub fn may_use(&self, model: &str) -> bool {
         (self.models.as_ref()).is_none_or(|models| models.contains(model))
+    }
+
+    /// A pattern is granted whole, or for one name that it matches.
+    pub fn may_use_alias(&self, alias: &Alias, asked: &str) -> bool {
+        self.may_use(&alias.name) || self.may_use(asked)
+    }
+
+    /// Whether it may use the model by its own name, or through an alias.
+    pub fn may_reach(&self, model: &str, aliases: &Aliases) -> bool {
+        let granted = self.models.iter().flatten();
+        let mut aliases = granted.filter_map(|name| aliases.matching(name));
+        self.may_use(model)
+            || aliases.any(|alias| alias.targets().any(|(target, _)| **target == *model))
     }
 
     /// A request may ask to go later than its tenant's others, and never earlier.

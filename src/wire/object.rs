@@ -229,6 +229,14 @@ impl Edits {
         Some(value.as_ref().map(|value| &value.text))
     }
 
+    /// The changes inside the member `name`.
+    pub fn inside(&self, name: &str) -> Self {
+        let value = self
+            .position(name.as_bytes())
+            .and_then(|at| self.0[at].1.as_ref());
+        value.map(|value| value.inner.clone()).unwrap_or_default()
+    }
+
     fn position(&self, name: &[u8]) -> Option<usize> {
         self.0
             .iter()

@@ -428,3 +428,24 @@ test("a pool sleeps, takes new limits, and shows its reasons and a failed engine
   await card.getByRole("button", { name: /^night-/ }).first().click();
   await page.locator("#log-text").getByText("<img src=x onerror=alert(1)> is no model").waitFor();
 });
+
+test("an alias shows its models side by side, and takes new weights", async (t) => {
+  const baton = await startBaton(t, "serve");
+  await baton.addEngine("old", "hybrid", "--model", "v1");
+  await baton.addEngine("new", "hybrid", "--model", "v2");
+  await baton.call("PUT", "/aliases/org/coder", { models: { v1: 100, v2: 0, "<img src=x>": 0 } });
+  await baton.chat({}, { model: "org/coder" });
+  const page = await openDashboard(t, browser, baton.admin);
+  /** @type {(model: string) => import("playwright-core").Locator} */
+  const column = (model) => page.locator(".alias li", { has: page.getByRole("heading", { name: model, exact: true }) });
+  await column("v1").locator("dl div", { hasText: /^Requests1$/ }).waitFor();
+  await column("<img src=x>").getByText("Not runnable").waitFor();
+
+  await page.getByLabel("Weight of v2 in org/coder").fill("300");
+  await twoRefreshes(page);
+  await button(page, "Apply the weights of org/coder").click();
+
+  await column("v2").getByText("75%").waitFor();
+  assert.deepEqual((await baton.call("GET", "/aliases/org/coder")).models, { v1: 100, v2: 300, "<img src=x>": 0 });
+  assert.equal(await page.locator("img[src=x]").count(), 0);
+});

@@ -93,7 +93,7 @@ export async function startBaton(test, ...args) {
     return engine;
   };
 
-  return { admin, call, chat, startLongChat, addEngine };
+  return { inference, admin, call, chat, startLongChat, addEngine };
 }
 
 /**

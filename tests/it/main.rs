@@ -1,5 +1,6 @@
 //! Every integration test, in one binary so that builds stay quick.
 
+mod aliases;
 mod clusters;
 mod compatibility;
 mod dashboard;

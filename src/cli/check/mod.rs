@@ -91,6 +91,7 @@ async fn check(args: &Args) -> anyhow::Result<Report> {
     let (pools, pool_problems) = pools::try_all(&config).await;
     let router = Router::start(isolated(config, &key)?).await?;
     router.scheduler.lead_role_moves(false);
+    let aliases = router.scheduler.aliases();
     let mut problems = Vec::from_iter(settle(&router, source_count, timeout).await);
     for source in router.sources.statuses() {
         if let Some(error) = source.error {
@@ -106,6 +107,11 @@ async fn check(args: &Args) -> anyhow::Result<Report> {
         problems.extend(plan::gaps(&instances));
     }
     problems.extend(pool_problems);
+    for alias in aliases.all() {
+        let problem =
+            |error| Problem::new(format!("alias {}", alias.name), error, "rename the alias");
+        problems.extend(router.scheduler.alias_error(alias).map(problem));
+    }
     let trials = Trials {
         router: &router,
         client,

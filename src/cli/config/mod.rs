@@ -1,5 +1,6 @@
 //! The router's whole configuration, from flags, `BATON_*` variables and a TOML file.
 
+mod aliases;
 mod auth;
 mod flag_value;
 mod flags;

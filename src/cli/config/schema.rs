@@ -1,6 +1,7 @@
 //! The keys of the configuration file, and their defaults.
 
 use std::{
+    collections::BTreeMap,
     net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     time::Duration,
@@ -10,6 +11,7 @@ use http::HeaderName;
 use serde::Deserialize;
 
 use super::{
+    aliases::{self, AliasConfig},
     auth::AuthConfig,
     tenants::{self, TenantConfig},
     tls::TlsConfig,
@@ -23,9 +25,9 @@ use crate::{
     protocol::Protocol,
     scale::{Platforms, PoolConfig},
     schedule::{
-        IndexConfig, LatencyTargets, Policy, QueueConfig, SchedulerConfig, Settings, Split,
+        IndexConfig, LatencyTargets, Policy, QueueConfig, SchedulerConfig, Settings, Split, Weights,
     },
-    server::ConnectionConfig,
+    server::{ConnectionConfig, inference::CorsOrigin},
     telemetry::TelemetryConfig,
     tenant::Roster,
 };
@@ -45,6 +47,8 @@ pub struct Config {
     pub allow_pinning: bool,
     /// Where a layerwise D reaches this router.
     pub callback_url: Option<Address>,
+    /// The web pages that may call the inference listener.
+    pub cors_origins: Vec<CorsOrigin>,
     pub state_file: Option<PathBuf>,
     pub share_state: Option<ShareUrl>,
 
@@ -60,6 +64,7 @@ pub struct Config {
     pub kubernetes: Option<KubernetesConfig>,
     pub slurm: Option<SlurmConfig>,
     pub pools: Vec<PoolConfig>,
+    pub aliases: Vec<AliasConfig>,
 
     /// In which a trusted gateway names the tenant.
     #[serde(deserialize_with = "tenants::header")]
@@ -110,6 +115,7 @@ impl Default for Config {
             movable: false,
             allow_pinning: false,
             callback_url: None,
+            cors_origins: Vec::new(),
             state_file: None,
             share_state: None,
             policy: settings.policy,
@@ -122,6 +128,7 @@ impl Default for Config {
             kubernetes: None,
             slurm: None,
             pools: Vec::new(),
+            aliases: Vec::new(),
             tenant_header: None,
             tenants: Vec::new(),
             queue: QueueConfig::default(),
@@ -161,6 +168,10 @@ impl Config {
                 itl: self.telemetry.itl_target,
             },
         }
+    }
+
+    pub fn aliases_by_name(&self) -> BTreeMap<String, Weights> {
+        aliases::by_name(&self.aliases)
     }
 
     pub fn platforms(&self) -> Platforms {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use bytesize::ByteSize;
 
-use super::{layers::Problem, schema::Config, tenants};
+use super::{aliases, layers::Problem, schema::Config, tenants};
 use crate::{scale::LauncherKind, telemetry::TelemetryError};
 
 impl Config {
@@ -20,6 +20,7 @@ impl Config {
         })?;
         self.validate_instances()?;
         self.validate_pools()?;
+        aliases::validate(&self.aliases, |name| self.names_model(name))?;
         self.validate_amounts()?;
         self.auth.validate()?;
         tenants::validate(&self.tenants, &self.auth)?;
@@ -35,6 +36,12 @@ impl Config {
             return Err(Problem::needs_feature("share_state", "redis"));
         }
         Ok(())
+    }
+
+    fn names_model(&self, name: &str) -> bool {
+        let of_instances = self.instances.iter().flat_map(|spec| &spec.models);
+        let mut models = of_instances.chain(self.pools.iter().map(|pool| &pool.model));
+        models.any(|model| **model == *name)
     }
 
     fn validate_instances(&self) -> Result<(), Problem> {

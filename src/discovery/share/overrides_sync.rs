@@ -143,10 +143,13 @@ fn flatten(overrides: &Overrides) -> Fields {
         .map(|(name, value)| (format!("setting/{name}"), value.clone()));
     let pools = overrides.pools.iter();
     let pools = pools.map(|(name, limits)| (format!("pool/{name}"), serde_json::json!(limits)));
+    let aliases = overrides.aliases.iter();
+    let aliases = aliases.map(|(name, it)| (format!("alias/{name}"), serde_json::json!(it)));
     instances
         .chain(pauses)
         .chain(settings)
         .chain(pools)
+        .chain(aliases)
         .collect()
 }
 
@@ -187,6 +190,11 @@ fn set(overrides: &mut Overrides, key: &str, value: Option<&Value>) -> anyhow::R
                 .insert(name.into(), serde_json::from_value(value)?)
         }
         (("pool", name), None) => _ = overrides.pools.remove(name),
+        (("alias", name), Some(value)) => {
+            let change = serde_json::from_value(value)?;
+            overrides.aliases.insert(name.into(), change);
+        }
+        (("alias", name), None) => _ = overrides.aliases.remove(name),
         _ => anyhow::bail!("this version does not know that kind of entry"),
     }
     Ok(())

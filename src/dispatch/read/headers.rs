@@ -66,7 +66,7 @@ pub fn is_hop_by_hop(name: &str, headers: &HeaderMap) -> bool {
 }
 
 /// What a request's headers ask for. It copies from them, so that their buffer can go.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct RequestOptions {
     pub forwarded: HeaderLines,
     pub traceparent: Option<Box<[u8]>>,

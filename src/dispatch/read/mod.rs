@@ -1,5 +1,6 @@
 //! Step 1: reads a request. A mistaken request ends here, before any engine is called.
 
+pub mod alias;
 pub mod headers;
 pub mod kept;
 mod model;
@@ -9,9 +10,11 @@ pub mod upload;
 
 use std::{borrow::Cow, sync::Arc};
 
+use http::header;
 use hyper::body::Incoming;
 
 use self::{
+    alias::AliasUse,
     headers::RequestOptions,
     model::{find_model, is_sglang_adapter},
     reserve::reserve_tokens,
@@ -26,7 +29,7 @@ use crate::{
         BillingHeader, Request, Route, Samples, Sequence,
         resume::{Method, best_method},
     },
-    schedule::{ModelOffer, Shape},
+    schedule::{ModelOffer, Scheduler, Shape},
     tenant::Tenant,
     wire::Json,
 };
@@ -35,6 +38,8 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Operation {
     Infer(Route),
+    /// Asks an engine about its model. The query may name that model.
+    Describe(Route),
     /// Reads, cancels or deletes the stored Responses answer with this id.
     Stored(String),
 }
@@ -42,7 +47,7 @@ pub enum Operation {
 impl Operation {
     pub(super) fn route(&self) -> Route {
         match self {
-            Self::Infer(route) => *route,
+            Self::Infer(route) | Self::Describe(route) => *route,
             Self::Stored(_) => Route::OneLeg("/v1/responses/{id}"),
         }
     }
@@ -56,6 +61,7 @@ pub struct ParsedRequest {
     pub samples: Option<Samples>,
     /// Counts the body against its tenant's share of the room for bodies.
     pub body_share: Option<Charge>,
+    pub alias: Option<AliasUse>,
 }
 
 pub async fn request(
@@ -72,20 +78,39 @@ pub async fn request(
         _ => Cow::Borrowed(route.path()),
     };
     let method = head.method.clone();
+    let content_type = head
+        .headers
+        .get(header::CONTENT_TYPE)
+        .filter(|_| route.takes_form());
+    let content_type = content_type.map(|value| value.as_bytes().to_vec());
     // Frees the buffer that the head was read into.
     drop(head);
     guard.meter.admit().await?;
     let mut body_share = Charge::against(tenant);
 
+    let mut alias = None;
     let (sequence, model, shape) = match operation {
-        Operation::Infer(_) => {
+        Operation::Infer(_) | Operation::Describe(_) => {
             let body = state.uploads.read(body, body_share.as_mut()).await?;
-            let sequence = Sequence::from(Request::parse(route, body, limits.nesting)?);
-            let model = find_model(state, &tenant.terms, &sequence, record).await?;
-            let shape = shape_of(state, tenant, &sequence).await?;
+            let mut sequence = match operation {
+                Operation::Describe(_) => asking_about(route, &path)?,
+                _ if route.takes_form() => {
+                    Request::parse_form(route, &content_type.unwrap_or_default(), body)?.into()
+                }
+                _ => Request::parse(route, body, limits.nesting)?.into(),
+            };
             if let Some(key) = sequence.get("prompt_cache_key").and_then(Json::escaped) {
                 options.suggest_session(key, tenant);
             }
+            alias = AliasUse::of(&state.scheduler, tenant, &sequence, options.session);
+            let mut granted = None;
+            if let Some(alias) = &alias {
+                let target = Box::pin(alias.target(state, tenant, &sequence)).await?;
+                sequence = sequence.for_model(granted.insert(target));
+            }
+            let granted = granted.as_deref();
+            let model = find_model(state, &tenant.terms, granted, &sequence, record).await?;
+            let shape = shape_of(state, tenant, &sequence).await?;
             (sequence, model, shape)
         }
         Operation::Stored(id) => {
@@ -110,10 +135,7 @@ pub async fn request(
         _ if may_hand_off => (Shape::Alone, None),
         _ => (shape, None),
     };
-    let mut constraints = Constraints::new(route, shape);
-    if route.ignores_sglang_adapters() && is_sglang_adapter(&state.scheduler, &model.name, None) {
-        constraints.only = Some(|target| target.adapted_model.is_none());
-    }
+    let constraints = constraints_for(&state.scheduler, route, shape, &model.name);
     let context = Arc::new(RequestContext {
         state: state.clone(),
         record: record.clone(),
@@ -138,7 +160,29 @@ pub async fn request(
         sequence,
         samples,
         body_share,
+        alias,
     })
+}
+
+/// Stands in for the body of a `GET`, with the `model` of its query.
+fn asking_about(route: Route, path: &str) -> Result<Sequence, Failure> {
+    let sequence = Sequence::from(Request::empty(route)?);
+    let query = path.split_once('?').unwrap_or_default().1;
+    let named = url::form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "model");
+    Ok(named.map_or_else(|| sequence.clone(), |(_, model)| sequence.for_model(&model)))
+}
+
+pub fn constraints_for(
+    scheduler: &Scheduler,
+    route: Route,
+    shape: Shape,
+    model: &str,
+) -> Constraints {
+    let mut constraints = Constraints::new(route, shape);
+    if route.ignores_sglang_adapters() && is_sglang_adapter(scheduler, model, None) {
+        constraints.only = Some(|target| target.adapted_model.is_none());
+    }
+    constraints
 }
 
 fn needs_token_ids(state: &DispatchState, sequence: &Sequence) -> bool {

@@ -11,15 +11,17 @@ use crate::{
     wire::Json,
 };
 
-/// Waits for a model that is asleep, for as long as a first token may take.
+/// Waits for a model that is asleep, for as long as a first token may take. `granted` is a model that an
+/// alias has led to, which the tenant need not be allowed by name.
 pub async fn find_model(
     state: &DispatchState,
     terms: &Terms,
+    granted: Option<&str>,
     sequence: &Sequence,
     record: &Record,
 ) -> Result<ModelOffer, Failure> {
     let scheduler = &state.scheduler;
-    let name = match look_up(scheduler, terms, sequence, record) {
+    let name = match look_up(scheduler, terms, granted, sequence, record) {
         Err((Refusal::Asleep, Some(name))) => name,
         found => return Ok(found.map_err(|(refusal, _)| refusal)?),
     };
@@ -38,6 +40,7 @@ pub async fn find_model(
 fn look_up(
     scheduler: &Scheduler,
     terms: &Terms,
+    granted: Option<&str>,
     sequence: &Sequence,
     record: &Record,
 ) -> Result<ModelOffer, (Refusal, Option<Arc<str>>)> {
@@ -47,7 +50,9 @@ fn look_up(
     let named = sequence.model(|adapter, base| is_sglang_adapter(scheduler, adapter, base));
     let implied;
     let name = match named.as_deref() {
-        Some(name) if !terms.may_use(name) => return Err((Refusal::UnknownModel, None)),
+        Some(name) if !terms.may_use(name) && granted != Some(name) => {
+            return Err((Refusal::UnknownModel, None));
+        }
         None if terms.models.is_some() => {
             implied = only_model(scheduler, terms).map_err(|refusal| (refusal, None))?;
             Some(&*implied)

@@ -39,9 +39,9 @@ pub async fn reserve_tokens(
         .await?)
 }
 
-/// The others only tokenize, or fetch a stored answer whose tokens have been counted already.
+/// The others only tokenize, describe the model, or fetch a stored answer whose tokens have been counted already.
 fn runs_the_model(path: &str) -> bool {
-    !["tokenize", "_tokens", "{id}"]
+    !["tokenize", "_tokens", "model_info", "{id}"]
         .iter()
         .any(|end| path.ends_with(end))
 }

@@ -141,7 +141,8 @@ impl StoredResponses {
     ) -> Result<(EndpointKey, Holder), &'static str> {
         let id = hash(id);
         let is_own = |holder: &Holder| {
-            holder.tenant_scope == tenant.scope && tenant.terms.may_use(&holder.model)
+            holder.tenant_scope == tenant.scope
+                && tenant.terms.may_reach(&holder.model, &scheduler.aliases())
         };
         let known = async {
             loop {

@@ -49,6 +49,12 @@ pub fn json_response(status: StatusCode, json: Bytes) -> Response<Bytes> {
     response
 }
 
+impl Default for ReplyBody {
+    fn default() -> Self {
+        Bytes::new().into()
+    }
+}
+
 impl From<Bytes> for ReplyBody {
     fn from(bytes: Bytes) -> Self {
         Self(Kind::Whole(bytes))

@@ -51,7 +51,7 @@ impl Counts {
 /// in the client's stead, and keeps the reply to itself.
 pub fn needs_unasked_usage(tenant: &Tenant, sequence: &Sequence) -> bool {
     !tenant.is_alone
-        && matches!(sequence.route(), Route::Chat | Route::Completions)
+        && sequence.route().has_choices()
         && sequence.is_streamed()
         && !sequence.wants_usage()
 }

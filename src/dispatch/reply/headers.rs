@@ -13,7 +13,11 @@ use crate::{
 /// Drops what must not pass from an engine's reply to the client.
 pub fn clean_reply(headers: &mut HeaderMap) {
     let is_dropped = |name: &&HeaderName| {
-        is_hop_by_hop(name.as_str(), headers) || name.as_str().starts_with("x-baton-")
+        let name = name.as_str();
+        // vLLM lets in every web page by default, and that is for `cors_origins` to decide.
+        is_hop_by_hop(name, headers)
+            || name.starts_with("x-baton-")
+            || name.starts_with("access-control-")
     };
     let dropped: SmallVec<[HeaderName; 4]> = headers.keys().filter(is_dropped).cloned().collect();
     for name in dropped {

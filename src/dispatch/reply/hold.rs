@@ -85,12 +85,17 @@ async fn read_enough(attempt: &Attempt, reply: &mut Reply) -> Result<Held, LegEr
         kind.get(..EVENT_STREAM.len())
             .is_some_and(|kind| kind.eq_ignore_ascii_case(EVENT_STREAM.as_bytes()))
     };
+    let is_text = |kind: &[u8]| kind.starts_with(b"text/");
     match (
         content_type.map_or_else(|| attempt.sequence.is_streamed(), names_events),
         attempt.sequence.route(),
     ) {
         (true, Route::OneLeg(_)) => Ok(Held::Passthrough),
         (true, _) => hold_opening_events(attempt, reply).await.map(Held::Events),
+        // A transcript may be plain text, and may begin like JSON: "[music] Hello".
+        (false, route) if route.takes_form() && content_type.is_some_and(is_text) => {
+            Ok(Held::Passthrough)
+        }
         (false, _) => match reply.whole(attempt.reply_limit()).await {
             Err(TransportError::TooLarge(_)) => Ok(Held::Passthrough),
             body => Ok(Held::Whole(body?)),

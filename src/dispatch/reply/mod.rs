@@ -25,18 +25,25 @@ use self::{
     relay::Relay,
     source::{Begun, EventFeed, Source},
 };
-use super::{clock::after, read::upload::Charge, retry::Retries};
+use super::{
+    clock::after,
+    read::{ParsedRequest, upload::Charge},
+    retry::Retries,
+};
 use crate::protocol::{Route, Samples, Sequence};
 
 /// Runs the request until there is something for the client. A stream that is slow to start gets its
 /// 200 anyway, `timeouts.hold` after an engine was first called, so that no gateway cuts it.
-pub async fn begin_response(
-    retries: Retries,
-    sequence: Sequence,
-    samples: Option<Samples>,
-    body_share: Option<Charge>,
-) -> Begun {
-    let context = retries.context.clone();
+pub async fn begin_response(request: ParsedRequest) -> Begun {
+    let ParsedRequest {
+        context,
+        constraints,
+        sequence,
+        samples,
+        body_share,
+        ..
+    } = request;
+    let retries = Retries::new(context.clone(), constraints);
     let is_event_stream = sequence.is_streamed() && !matches!(context.route, Route::OneLeg(_));
     let mut attempts = Box::pin(run_sequences(retries, sequence, samples, body_share));
     let hold_expires = async {

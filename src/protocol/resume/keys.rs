@@ -16,7 +16,10 @@ const LONGEST_STOP_STRING: usize = 256;
 
 /// The first of [`Method::ALL`] that is safe for the request.
 pub fn best_method(request: &Sequence) -> Option<Method> {
-    if matches!(request.route(), Route::Generate | Route::OneLeg(_)) {
+    if matches!(
+        request.route(),
+        Route::Generate | Route::Tokens | Route::OneLeg(_)
+    ) {
         return None;
     }
     let mut given =

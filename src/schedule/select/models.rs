@@ -217,14 +217,17 @@ impl Models {
             let models = served.map(|model| {
                 let (name, mut readiness) = (model.offer.name.clone(), model.readiness.clone());
                 // Probes must keep the requests coming, since only a request wakes it.
-                (readiness.asleep, readiness.runnable) = match readiness.runnable {
-                    true => (false, true),
-                    false => (self.is_waking(&name), self.is_waking(&name)),
-                };
+                readiness.asleep = !readiness.runnable && self.is_waking(&name);
+                readiness.runnable |= readiness.asleep;
                 (name, readiness)
             });
             Arc::new(FleetReadiness::new(models.collect()))
         })
+    }
+
+    /// Whether an endpoint or a pool has the model now, as opposed to one that has left.
+    pub fn is_listed(&self, name: &str) -> bool {
+        (self.by_name.get(name)).is_some_and(|known| known.gone_since.is_none())
     }
 
     pub fn get(&self, name: &str) -> Option<&ServedModel> {

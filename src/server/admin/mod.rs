@@ -1,5 +1,6 @@
 //! The admin listener's service: the layers that a request passes, and the routes of each file.
 
+mod aliases;
 mod dashboard;
 mod error;
 mod extract;
@@ -60,6 +61,7 @@ pub fn routes(state: AdminState) -> Router {
         .merge(settings::routes())
         .merge(instances::routes())
         .merge(pools::routes())
+        .merge(aliases::routes())
         .merge(motor::routes())
         .merge(dashboard::routes())
         .fallback(no_such_route)

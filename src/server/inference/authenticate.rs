@@ -21,6 +21,12 @@ use crate::{
 /// Where Anthropic's clients put their key.
 const API_KEY_HEADER: &str = "x-api-key";
 
+/// llm-d's header for the tenant, under its present name and its older one.
+static FAIRNESS_HEADERS: [HeaderName; 2] = [
+    HeaderName::from_static("x-llm-d-inference-fairness-id"),
+    HeaderName::from_static("x-gateway-inference-fairness-id"),
+];
+
 const WRONG_KEY: ErrorBody<'static> = ErrorBody {
     status: StatusCode::UNAUTHORIZED,
     code: "invalid_api_key",
@@ -107,14 +113,19 @@ fn identify(
     let Some(name_header) = &directory.header else {
         return Ok(key_owner.unwrap_or(&directory.default).clone());
     };
+    let has_other_name = FAIRNESS_HEADERS.contains(name_header);
+    let other_name = (FAIRNESS_HEADERS.iter()).find(|it| has_other_name && *it != name_header);
+    let given = other_name.filter(|_| !headers.contains_key(name_header));
     let tenant = match key_owner {
         Some(tenant) => tenant.clone(),
-        None => match name_in(headers, name_header)? {
+        None => match name_in(headers, given.unwrap_or(name_header))? {
             "" => directory.default.clone(),
             name => directory.named(name),
         },
     };
-    headers.remove(name_header);
+    for name in other_name.into_iter().chain([name_header]) {
+        headers.remove(name);
+    }
     Ok(tenant)
 }
 

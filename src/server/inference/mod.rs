@@ -1,6 +1,7 @@
 //! The inference listener's service: the layers that a request passes, and then its route.
 
 mod authenticate;
+mod cors;
 mod models;
 mod request_id;
 mod routes;
@@ -15,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tower::ServiceBuilder;
 use tower_http::validate_request::ValidateRequestHeaderLayer;
 
+pub use self::cors::CorsOrigin;
 use self::{
     authenticate::{Authenticate, Caller},
     request_id::EchoRequestId,
@@ -31,13 +33,16 @@ pub fn service(
     dispatcher: Dispatcher,
     draining: CancellationToken,
     tenants: Tenants,
+    cors_origins: &[CorsOrigin],
     header_size: ByteSize,
-) -> impl HttpService {
+) -> impl HttpService + use<> {
     let routes = Routes {
         dispatcher,
         draining: Arc::new(draining),
     };
     ServiceBuilder::new()
+        // First, so that a preflight needs no key and a page can read every refusal.
+        .option_layer(cors::layer(cors_origins))
         .layer(ValidateRequestHeaderLayer::custom(RequestLimits {
             header_size,
             completes_admitted_work: is_callback,

@@ -34,7 +34,10 @@ enum Resource<'a> {
 /// What a path names, and the methods that it takes.
 fn resource(path: &str) -> Option<(Resource<'_>, &'static str)> {
     if let Some(route) = Route::from_path(path) {
-        return Some((Resource::Dispatched(Operation::Infer(route)), "POST"));
+        return Some(match route.describes_model() {
+            true => (Resource::Dispatched(Operation::Describe(route)), "GET"),
+            false => (Resource::Dispatched(Operation::Infer(route)), "POST"),
+        });
     }
     if let Some(token) = path.strip_prefix(CALLBACK_PATH) {
         return Some((Resource::Callback(token), "POST"));

@@ -22,7 +22,7 @@ pub(super) fn applied(
             Api::Chat | Api::Completions => in_model.or(lora_path),
             Api::Messages => in_model,
             Api::Generate => lora_path,
-            Api::Responses => None,
+            Api::Responses | Api::Tokens => None,
         };
         match name {
             Some(name)

@@ -290,6 +290,7 @@ fn response_id(engine: Engine, raw: &SeenRequest, request: &ParsedRequest) -> St
             given.map_or_else(|| format!("resp_{random}"), str::to_owned)
         }
         Api::Generate => random,
+        Api::Tokens => format!("generate-tokens-{}", given.unwrap_or(&random)),
     }
 }
 

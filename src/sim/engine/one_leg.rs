@@ -1,15 +1,16 @@
-//! Routes that generate nothing.
+//! Routes that have no hand-off.
 
 use serde_json::{Value, json};
 
 use super::{
     Phase, SeenRequest,
-    failure::Halt,
+    failure::{Failure, Halt},
     process::Process,
     prompt::Transcript,
     request::read_prompts,
     text::{chain, tokenize},
 };
+use crate::wire::Form;
 
 const EMBEDDINGS: &str = "/v1/embeddings";
 const TOKENIZE: &str = "/tokenize";
@@ -34,6 +35,22 @@ pub(super) async fn answer(process: &Process, request: &SeenRequest) -> Result<V
         }
         _ => json!({"input_tokens": tokens.len()}),
     })
+}
+
+/// Hears only how long the file is.
+pub(super) async fn transcribe(process: &Process, request: &SeenRequest) -> Result<Value, Halt> {
+    let mut faults = process.controls.injected.lock().draw(Some(request));
+    faults.reach(Phase::Arrival).await?;
+    let content_type = request.header("content-type").unwrap_or_default();
+    let form = Form::parse(content_type.as_bytes(), request.body.clone());
+    let form = form.map_err(|error| Failure::bad_request(error.to_string()))?;
+    let named = form.values("model").last().map(String::from_utf8_lossy);
+    let model = process.model(&json!({"model": named}))?;
+    let file = form.values("file").last();
+    let bytes = file
+        .ok_or(Failure::bad_request("the form has no file"))?
+        .len();
+    Ok(json!({"text": format!("{model} heard {bytes} bytes.")}))
 }
 
 fn embeddings(model: &str, inputs: &[Vec<u32>]) -> Value {

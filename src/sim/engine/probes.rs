@@ -51,7 +51,11 @@ fn disaggregation_mode(role: Role) -> &'static str {
 
 /// SGLang's `/model_info`.
 pub(super) fn model_info(process: &Process) -> Value {
-    json!({"disaggregation_mode": disaggregation_mode(*process.role.lock())})
+    json!({
+        "model_path": process.base_model(),
+        "is_generation": true,
+        "disaggregation_mode": disaggregation_mode(*process.role.lock()),
+    })
 }
 
 /// SGLang's `/server_info`, which shows how it was launched.

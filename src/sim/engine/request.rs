@@ -34,6 +34,7 @@ pub(super) enum Api {
     Responses,
     Messages,
     Generate,
+    Tokens,
 }
 
 impl Api {
@@ -44,6 +45,7 @@ impl Api {
             "/v1/responses" => Some(Self::Responses),
             "/v1/messages" if engine != Engine::Trtllm => Some(Self::Messages),
             "/generate" if engine == Engine::Sglang => Some(Self::Generate),
+            "/inference/v1/generate" if engine == Engine::Vllm => Some(Self::Tokens),
             _ => None,
         }
     }
@@ -82,10 +84,11 @@ impl ParsedRequest {
         let transcript = match api {
             Api::Chat | Api::Messages => Transcript::of_chat(&body, engine)?,
             Api::Responses => history.with_input(&body, engine)?,
-            Api::Completions | Api::Generate => Transcript::default(),
+            Api::Completions | Api::Generate | Api::Tokens => Transcript::default(),
         };
         let (prompts, listed) = match api {
             Api::Completions => read_prompts(&body["prompt"])?,
+            Api::Tokens => read_prompts(&body["token_ids"])?,
             Api::Generate if body["text"].is_null() => read_prompts(&body["input_ids"])?,
             Api::Generate => read_prompts(&body["text"])?,
             Api::Chat if engine == Engine::Sglang && !body["input_ids"].is_null() => {
@@ -100,7 +103,7 @@ impl ParsedRequest {
             check_batch(&body, listed.then_some(prompts.len()))?;
         }
         let options = match api {
-            Api::Generate => entry(&body["sampling_params"], 0),
+            Api::Generate | Api::Tokens => entry(&body["sampling_params"], 0),
             _ => &body,
         };
         let samples = count(options, "n", 1)?.unwrap_or(1) as usize;
@@ -227,6 +230,7 @@ fn read_sampling(api: Api, options: &Value) -> Result<Sampling, Failure> {
     let limit = match api {
         Api::Chat => limit("max_completion_tokens")?.or(limit("max_tokens")?),
         Api::Completions => limit("max_tokens")?.or(Some(16)),
+        Api::Tokens => limit("max_tokens")?,
         Api::Responses => limit("max_output_tokens")?,
         Api::Messages => {
             Some(limit("max_tokens")?.ok_or(Failure::bad_request("max_tokens is required"))?)
@@ -234,7 +238,7 @@ fn read_sampling(api: Api, options: &Value) -> Result<Sampling, Failure> {
         Api::Generate => limit("max_new_tokens")?.or(Some(128)),
     };
     let minimum = match api {
-        Api::Chat | Api::Completions => count(options, "min_tokens", 0)?.unwrap_or(0),
+        Api::Chat | Api::Completions | Api::Tokens => count(options, "min_tokens", 0)?.unwrap_or(0),
         Api::Generate => count(options, "min_new_tokens", 0)?.unwrap_or(0),
         Api::Responses | Api::Messages => 0,
     };

@@ -22,11 +22,13 @@ pub(super) const PATHS: [&str; 3] = [
     DERENDER,
 ];
 
+pub(super) fn check_enabled(process: &Process) -> Result<(), Failure> {
+    let disabled = || Failure::new(StatusCode::FORBIDDEN, "Scale-out endpoints are disabled.");
+    process.config.scale_out.then_some(()).ok_or_else(disabled)
+}
+
 pub(super) fn answer(process: &Process, request: &SeenRequest) -> Result<Value, Failure> {
-    if !process.config.scale_out {
-        let message = "Scale-out endpoints are disabled.";
-        return Err(Failure::new(StatusCode::FORBIDDEN, message));
-    }
+    check_enabled(process)?;
     let body = request.json();
     process.model(&body)?;
     match Api::at(request.path.trim_end_matches("/render"), Engine::Vllm) {

@@ -141,7 +141,7 @@ async fn get(process: &Process, path: &str) -> Result<Response, Halt> {
             reply(probes::server_info(process))
         }
         ("/kv_event_sources", Engine::Vllm) => reply(probes::event_sources(process)),
-        ("/model_info", Engine::Sglang) => reply(probes::model_info(process)),
+        ("/model_info" | "/get_model_info", Engine::Sglang) => reply(probes::model_info(process)),
         ("/metrics", Engine::Trtllm) => reply(json!([])),
         ("/metrics", _) | ("/prometheus/metrics", Engine::Trtllm) => {
             Ok(metrics::render(process).into_response())
@@ -165,12 +165,19 @@ async fn post(
     let remembered = process.config.remembered_requests;
     let open = process.observer().arrive(request, remembered);
     if let Some(api) = Api::at(path, process.engine()) {
+        if api == Api::Tokens
+            && let Err(refusal) = scale_out::check_enabled(process)
+        {
+            open.end();
+            return Err(refusal.into());
+        }
         let admitted = Generation::admit(process.clone(), api, request, bootstrap).await;
         return deliver(admitted, open).await;
     }
     let stored = path.strip_prefix("/v1/responses/");
     let outcome = match stored.and_then(|rest| rest.strip_suffix("/cancel")) {
         Some(id) => process.stored.cancel(id).map_err(Halt::from),
+        None if path.starts_with("/v1/audio/") => one_leg::transcribe(process, request).await,
         None if one_leg::PATHS.contains(&path) => one_leg::answer(process, request).await,
         None if scale_out::PATHS.contains(&path) && process.engine() == Engine::Vllm => {
             scale_out::answer(process, request).map_err(Halt::from)

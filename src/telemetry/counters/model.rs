@@ -18,6 +18,9 @@ const VALID: &str = "metric names and labels are constants";
 #[derive(Clone, Copy, Debug, EnumCount, EnumMessage, IntoStaticStr, VariantArray)]
 pub enum Count {
     Arrived,
+    /// Requests that an alias gave to another model, and those that it gave to this one.
+    GivenAway,
+    TakenOver,
     Succeeded,
     ClientErrors,
     Rejected,
@@ -90,7 +93,7 @@ impl From<Outcome> for Count {
 }
 
 /// A model's counters at one moment, or their increase between two.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct ModelCounts {
     counts: [u64; Count::COUNT],
     pub first_token: Distribution,
@@ -98,6 +101,19 @@ pub struct ModelCounts {
     pub request_duration: Mean,
     pub queue_wait: Mean,
     pub prefill_duration: Mean,
+}
+
+impl Default for ModelCounts {
+    fn default() -> Self {
+        Self {
+            counts: [0; Count::COUNT],
+            first_token: Distribution::default(),
+            token_gap: Distribution::default(),
+            request_duration: Mean::default(),
+            queue_wait: Mean::default(),
+            prefill_duration: Mean::default(),
+        }
+    }
 }
 
 impl ModelCounts {
@@ -124,7 +140,8 @@ impl ModelCounts {
     }
 
     pub fn active(&self) -> u64 {
-        self[Count::Arrived].saturating_sub(self.finished())
+        let entered = self[Count::Arrived] + self[Count::TakenOver];
+        entered.saturating_sub(self.finished() + self[Count::GivenAway])
     }
 
     pub fn ratio(&self, part: Count, whole: Count) -> Option<f64> {

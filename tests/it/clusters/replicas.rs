@@ -178,6 +178,25 @@ async fn pauses_settings_and_removals_through_any_replica_reach_the_others() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn an_alias_is_set_and_deleted_through_any_replica() {
+    let fleet = Fleet::start(&[]).await;
+    let [a, b, c] = fleet.replicas;
+    let mut body = chat_body("hello", false);
+    body["model"] = "org/coder".into();
+
+    a.admin
+        .put("/aliases/org/coder", &json!({"models": {"sim": 1}}))
+        .await;
+    for replica in [b, c] {
+        eventually(async || replica.api.post(CHAT, &body).await.status == 200).await;
+    }
+
+    b.admin.delete("/aliases/org/coder").await;
+    eventually(async || a.api.post(CHAT, &body).await.status == 404).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn a_replicas_load_steers_the_others_until_it_crashes() {
     let mut fleet = Fleet::start(&["--policy=load-balance", "--allow-pinning"]).await;
     let [a, b, _] = fleet.replicas;

@@ -97,6 +97,7 @@ async fn the_described_paths_and_methods_are_the_real_ones() {
     let is_route = |text: &&str| {
         text.starts_with('/') && !text.starts_with("/dashboard/") && !text.contains("fallback")
     };
+    let printed = printed.replace("{*", "{");
     let real: BTreeSet<&str> = printed.split('"').filter(is_route).collect();
     assert_eq!(
         real,
@@ -138,6 +139,7 @@ async fn every_operation_answers_as_it_is_described() {
             fleet.admin.put("/instances/x", &instance).await;
             let body = match operation["operationId"].as_str().unwrap() {
                 "putInstance" => instance.clone(),
+                "putAlias" => json!({"models": {"sim": 1}}),
                 "changePool" => json!({"max": 2}),
                 "changeSettings" => json!({"batch_cap": 4}),
                 "refreshInstances" => json!({"event": "add", "instances": []}),

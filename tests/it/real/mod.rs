@@ -10,6 +10,7 @@ mod kv_events;
 mod llama;
 mod pools;
 mod relay;
+mod routes;
 mod usage;
 mod vllm;
 

@@ -1,13 +1,16 @@
 //! Requests through the router: every protocol, every route and every fault.
 
 mod agents;
+pub mod audio;
 mod blame;
 mod cancellation;
 mod chaos;
 mod connections;
+mod cors;
 mod deadlines;
 mod elastic;
 mod encode;
+pub mod engine_routes;
 mod framing;
 mod health;
 mod input;

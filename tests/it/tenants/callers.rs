@@ -94,3 +94,38 @@ async fn each_unlisted_name_gets_the_terms_of_default_and_a_quota_of_its_own() {
     assert_code(&from("First").await, 429, "quota_exceeded");
     assert!(from("second").await.is_complete());
 }
+
+#[tokio::test]
+async fn llm_ds_fairness_header_counts_under_both_its_names_and_its_sidecar_headers_go() {
+    let [present, older] = [
+        "x-llm-d-inference-fairness-id",
+        "x-gateway-inference-fairness-id",
+    ];
+    let sidecar = [
+        "x-prefiller-host-port",
+        "x-encoder-hosts-ports",
+        "x-data-parallel-host-port",
+        "x-kv-cache-source-host-port",
+    ];
+    let fleet = hybrid_with(&format!("tenant_header = '{present}'")).await;
+    for (given, tenant) in [
+        (&[present][..], present),
+        (&[older], older),
+        (&[older, present], present),
+    ] {
+        let names = given.iter().chain(&sidecar);
+        let answer = names
+            .fold(fleet.chat("hello"), |call, name| call.header(name, name))
+            .await;
+
+        assert_eq!(fleet.record(&answer).await["tenant"], tenant);
+        let seen = fleet.hybrid().requests().pop().unwrap();
+        assert_eq!(
+            given
+                .iter()
+                .chain(&sidecar)
+                .find_map(|name| seen.header(name)),
+            None
+        );
+    }
+}

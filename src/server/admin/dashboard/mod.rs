@@ -35,10 +35,10 @@ const ASSETS: &[File] = files! {
     "image/svg+xml": "icon.svg";
     "text/css; charset=utf-8": "fleet.css", "layout.css", "requests.css", "theme.css";
     "text/javascript; charset=utf-8":
-        "actions.js", "api.js", "chart.js", "consequences.js", "dom.js", "filters.js", "fleet.js",
-        "format.js", "instance-panel.js", "main.js", "notices.js", "overview.js", "pools.js", "presses.js",
-        "prompts.js", "refresh.js", "request-panel.js", "request-row.js", "requests.js",
-        "settings.js", "states.js", "tenants.js", "theme.js", "waterfall.js";
+        "actions.js", "aliases.js", "api.js", "chart.js", "consequences.js", "dom.js", "filters.js",
+        "fleet.js", "format.js", "instance-panel.js", "main.js", "notices.js", "overview.js",
+        "pools.js", "presses.js", "prompts.js", "refresh.js", "request-panel.js", "request-row.js",
+        "requests.js", "settings.js", "states.js", "tenants.js", "theme.js", "waterfall.js";
 };
 
 pub fn routes() -> Router<AdminState> {

@@ -1,4 +1,4 @@
-//! Chat and text completions.
+//! Chat and text completions, and vLLM's answers in token ids, which have the same shape.
 
 use serde_json::{Value, json};
 
@@ -14,6 +14,9 @@ use crate::{
 };
 
 fn envelope(answer: &Answer, choices: Vec<Value>) -> Value {
+    if answer.request.api == Api::Tokens {
+        return answer.with_own_handoff(json!({"request_id": answer.id, "choices": choices}));
+    }
     let object = match (answer.request.api, answer.request.stream) {
         (Api::Chat, true) => "chat.completion.chunk",
         (Api::Chat, false) => "chat.completion",
@@ -62,7 +65,7 @@ pub fn chat_delta(pieces: &[Piece], answer_id: &str, engine: Engine) -> Value {
     delta
 }
 
-fn choice(answer: &Answer, index: usize, pieces: &[Piece]) -> Value {
+fn choice(answer: &Answer, index: usize, pieces: &[Piece], tokens: &[u32]) -> Value {
     let (sequence, mut output) = (
         &answer.sequences[index],
         chat_delta(pieces, &answer.id, answer.engine),
@@ -73,6 +76,7 @@ fn choice(answer: &Answer, index: usize, pieces: &[Piece]) -> Value {
             output["role"] = json!("assistant");
             ("message", output)
         }
+        (Api::Tokens, _) => ("token_ids", json!(tokens)),
         _ => ("text", output["content"].take()),
     };
     let (finish, stop) = match (sequence.finish, sequence.stop_string.as_deref()) {
@@ -111,7 +115,7 @@ pub fn whole(answer: &Answer) -> Value {
             opens: true,
             text: whole.text.clone(),
         });
-        choice(answer, index, &Vec::from_iter(whole))
+        choice(answer, index, &Vec::from_iter(whole), &sequence.tokens)
     });
     with_usage(answer, envelope(answer, choices.collect()))
 }
@@ -131,7 +135,7 @@ pub fn roles(answer: &Answer) -> String {
 }
 
 pub fn delta(answer: &Answer, index: usize, delta: &Delta) -> String {
-    let mut choice = choice(answer, index, &delta.pieces);
+    let mut choice = choice(answer, index, &delta.pieces, &delta.tokens);
     if returns_token_ids(answer) {
         choice["token_ids"] = json!(delta.tokens);
     }

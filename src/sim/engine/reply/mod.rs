@@ -19,7 +19,7 @@ const DONE: &str = "data: [DONE]\n\n";
 impl Answer {
     pub fn whole(&self) -> Value {
         match self.request.api {
-            Api::Chat | Api::Completions => completions::whole(self),
+            Api::Chat | Api::Completions | Api::Tokens => completions::whole(self),
             Api::Responses => responses::whole(self),
             Api::Messages => messages::whole(self),
             Api::Generate => generate::whole(self),
@@ -32,14 +32,14 @@ impl Answer {
             Api::Chat => completions::roles(self),
             Api::Responses => responses::opening(self),
             Api::Messages => messages::opening(self),
-            Api::Completions | Api::Generate => String::new(),
+            Api::Completions | Api::Generate | Api::Tokens => String::new(),
         }
     }
 
     /// The events for what was just added to a sequence.
     pub fn delta(&mut self, index: usize, delta: &Delta) -> String {
         match self.request.api {
-            Api::Chat | Api::Completions => completions::delta(self, index, delta),
+            Api::Chat | Api::Completions | Api::Tokens => completions::delta(self, index, delta),
             Api::Responses => responses::delta(self, delta),
             Api::Messages => messages::delta(self, delta),
             Api::Generate => generate::delta(self, index),
@@ -48,7 +48,7 @@ impl Answer {
 
     pub fn closing(&mut self) -> String {
         match self.request.api {
-            Api::Chat | Api::Completions => completions::usage_event(self) + DONE,
+            Api::Chat | Api::Completions | Api::Tokens => completions::usage_event(self) + DONE,
             Api::Responses => responses::closing(self),
             Api::Messages => messages::closing(self),
             Api::Generate => DONE.to_owned(),

@@ -172,7 +172,7 @@ impl TracedRequest<'_> {
     fn operation(&self) -> &'static str {
         match self.request.route {
             Route::Chat | Route::Responses | Route::Messages => "chat",
-            Route::Completions | Route::Generate => "text_completion",
+            Route::Completions | Route::Generate | Route::Tokens => "text_completion",
             Route::OneLeg(path) => path.rsplit('/').next().unwrap_or(path),
         }
     }

@@ -1,5 +1,6 @@
 // Reads the admin API, hands the answers to each section, and says when they are out of date.
 
+import { showAliases } from "./aliases.js";
 import { call, describe } from "./api.js";
 import { noteFleet } from "./consequences.js";
 import { byId, setOptionalText, setText } from "./dom.js";
@@ -18,7 +19,7 @@ import { startSettings } from "./settings.js";
 import { showTenants } from "./tenants.js";
 import { startTheme } from "./theme.js";
 
-/** @import { Fleet, Pool, Readiness, Stats, Tenant } from "./shapes.js" */
+/** @import { Alias, Fleet, Pool, Readiness, Stats, Tenant } from "./shapes.js" */
 
 const main = byId("main", HTMLElement);
 /** @type {{ at: number, fleet: Fleet, stats: Stats, isOneModel: boolean } | undefined} */
@@ -42,17 +43,18 @@ function showOutage(error) {
 
 async function refresh() {
   const model = chosen("model");
-  /** @type {[Readiness, Fleet, Stats, { tenants: Tenant[] }, { pools: Pool[] }] | void} */
+  /** @type {[Readiness, Fleet, Stats, { tenants: Tenant[] }, { pools: Pool[] }, { aliases: Alias[] }] | void} */
   const answers = await Promise.all([
     call("GET", "readyz", { alsoAccept: 503 }),
     call("GET", "instances"),
     call("GET", `stats?${new URLSearchParams({ model, models: "false" })}`, { alsoAccept: model ? 404 : undefined }),
     call("GET", "tenants"),
     call("GET", "pools"),
+    call("GET", "aliases"),
   ]).catch(showOutage);
   if (!answers || model !== chosen("model")) return;
 
-  const [readiness, wholeFleet, stats, usage, { pools }] = answers;
+  const [readiness, wholeFleet, stats, usage, { pools }, { aliases }] = answers;
   if (model && !(Object.hasOwn(readiness.models, model) && stats.totals)) {
     announce(`Baton knows no model ${model}, so all models are shown`, "bad");
     return choose("model", "");
@@ -70,7 +72,8 @@ async function refresh() {
   main.hidden = false;
 
   const requests = refreshRequests(fleet.instances.map(({ id }) => id), tenants.map(({ name }) => name));
-  await Promise.all([requests, refreshRequestPanel()]).then(() => showConnection(null), showOutage);
+  const ofModel = aliases.filter(({ targets }) => !model || targets.some((target) => target.model === model));
+  await Promise.all([requests, refreshRequestPanel(), showAliases(ofModel, readiness.models)]).then(() => showConnection(null), showOutage);
   // The browser looked for the anchor while the sections were still hidden.
   if (isFirst) document.querySelector(":target")?.scrollIntoView();
 }

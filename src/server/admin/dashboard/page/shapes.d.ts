@@ -77,6 +77,13 @@ export interface Pool {
   engines: PoolEngine[];
 }
 
+export interface Alias {
+  name: string;
+  models: Record<string, number>;
+  targets: { model: string; runnable: boolean; share: number }[];
+  problem: string | null;
+}
+
 export interface Fleet {
   instances: Instance[];
   unscheduled: { id: string; source: string; role: Role | null; phase: string; reason: string | null }[];
