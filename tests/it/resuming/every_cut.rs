@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     harness::{CHAT, FleetBuilder, TestFleet},
-    serving::scenario::{COMPLETIONS, MESSAGES, RESPONSES, with},
+    serving::scenario::{COMPLETIONS, MESSAGES, RESPONSES, request, with},
 };
 
 async fn start(fleet: FleetBuilder) -> TestFleet {
@@ -118,6 +118,15 @@ async fn on_sglang() {
         _ => "replay",
     })
     .await;
+}
+
+#[tokio::test]
+async fn when_the_answer_reaches_its_limit_on_a_hybrid_of_any_engine() {
+    for protocol in [Protocol::VllmNixl, Protocol::Sglang, Protocol::Trtllm] {
+        let builder = TestFleet::builder().protocol(protocol);
+        let fleet = start(builder.with(1, Role::Hybrid)).await;
+        cut_everywhere(&fleet, RESPONSES, &request(RESPONSES, "hello", true), None).await;
+    }
 }
 
 #[tokio::test]

@@ -187,6 +187,8 @@ impl Resumer {
                         Some(Prepared::Request(sequel)) => sequel,
                         Some(Prepared::AtLimit(tokens)) => {
                             self.transcript.tokens = tokens;
+                            // Any engine can count the prompt, not only those that the method needs.
+                            self.retries.follow(&self.origin);
                             return self.close(&request, &Finish::at_limit()).await;
                         }
                     };
