@@ -8,11 +8,15 @@ use baton::internals::{
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Answer, TestFleet},
+    harness::{Answer, FleetBuilder, TestFleet},
     tenants::rig::{OnBehalf, assert_code, billed, tenant, with_tenants},
 };
 
 pub const TOKENS: &str = "/inference/v1/generate";
+
+fn scaled_out(fleet: FleetBuilder) -> FleetBuilder {
+    fleet.engines(|engine| engine.scale_out = true)
+}
 
 fn body(params: Value, stream: bool) -> Value {
     json!({"token_ids": [5, 6, 7, 8], "sampling_params": params, "stream": stream})
@@ -31,7 +35,10 @@ pub fn token_ids(answer: &Answer, index: usize) -> Vec<Value> {
 
 #[tokio::test]
 async fn token_ids_go_through_a_pair_of_each_vllm_protocol() {
-    let plain = TestFleet::builder().with(1, Role::Hybrid).start().await;
+    let plain = scaled_out(TestFleet::builder())
+        .with(1, Role::Hybrid)
+        .start()
+        .await;
     let params = json!({"max_tokens": 6, "min_tokens": 6});
     let expected = token_ids(
         &plain.api.post(TOKENS, &body(params.clone(), false)).await,
@@ -43,7 +50,11 @@ async fn token_ids_go_through_a_pair_of_each_vllm_protocol() {
         .into_iter()
         .filter(|it| it.engine() == Engine::Vllm)
     {
-        let fleet = TestFleet::builder().protocol(protocol).pair().start().await;
+        let fleet = scaled_out(TestFleet::builder())
+            .protocol(protocol)
+            .pair()
+            .start()
+            .await;
         fleet.decode().inject(Phase::Prefilled, Fault::Status(500));
         for stream in [true, false] {
             let answer = fleet.api.post(TOKENS, &body(params.clone(), stream)).await;
@@ -59,7 +70,10 @@ async fn token_ids_go_through_a_pair_of_each_vllm_protocol() {
 
 #[tokio::test]
 async fn each_sample_of_token_ids_has_its_own_hand_off_and_seed_and_is_billed() {
-    let fleet = with_tenants(&tenant("team", "")).pair().start().await;
+    let fleet = scaled_out(with_tenants(&tenant("team", "")))
+        .pair()
+        .start()
+        .await;
     let params = json!({"max_tokens": 3, "min_tokens": 3, "n": 2, "seed": 7});
 
     let answer = fleet.api.post(TOKENS, &body(params, true)).by("team").await;
