@@ -63,6 +63,12 @@ impl Registrations {
         let mut overrides = Overrides::default();
         if let Some(file) = &file {
             overrides = file.load_or_create()?;
+            // Otherwise undoing an edit of the file would bring back weights that it had replaced.
+            let (in_file, saved) = (&scheduler.aliases().configured, overrides.aliases.len());
+            (overrides.aliases).retain(|name, it| it.replaces.as_ref() == in_file.get(name));
+            if overrides.aliases.len() < saved {
+                file.save(&overrides)?;
+            }
             scheduler.update(|registry, _| overrides.displace_configured(registry));
             overrides.apply_since(&Overrides::default(), &scheduler);
             tracing::info!(

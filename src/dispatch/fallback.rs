@@ -7,11 +7,11 @@ use std::sync::Arc;
 use super::{
     context::RequestContext,
     failure::{Failure, Fault, Symptom},
-    read::{ParsedRequest, alias::AliasUse, constraints_for},
+    read::{ParsedRequest, alias::AliasUse, split},
 };
 use crate::{
-    protocol::{Samples, Sequence},
-    schedule::Shape,
+    protocol::Sequence,
+    schedule::{ModelOffer, Shape},
 };
 
 pub struct Fallback {
@@ -19,54 +19,54 @@ pub struct Fallback {
     context: Arc<RequestContext>,
     shape: Shape,
     sequence: Sequence,
-    samples: Option<Samples>,
 }
 
 impl Fallback {
-    /// `None` unless the request names an alias, and may go to any engine.
-    pub fn of(request: &ParsedRequest) -> Option<Box<Self>> {
-        let (alias, shape) = (request.alias.clone()?, request.constraints.shape);
+    /// `None` unless the request names an alias that has another model, and may go to any engine.
+    pub fn prepare(request: &mut ParsedRequest) -> Option<Box<Self>> {
+        let (alias, shape) = request.alias.take()?;
+        let fallback = Box::new(Self {
+            alias,
+            context: request.context.clone(),
+            shape,
+            sequence: request.sequence.clone(),
+        });
         let is_free = request.context.options.pins.is_empty() && !matches!(shape, Shape::At(_));
-        is_free.then(|| {
-            Box::new(Self {
-                alias,
-                context: request.context.clone(),
-                shape,
-                sequence: request.sequence.clone(),
-                samples: request.samples.clone(),
-            })
-        })
+        fallback.other_model().filter(|_| is_free)?;
+        request.constraints.may_wake = false;
+        Some(fallback)
     }
 
-    pub fn after(mut self, failure: &Failure) -> Option<ParsedRequest> {
-        let (
-            first,
-            AliasUse {
-                alias,
-                conversation,
-            },
-        ) = (&*self.context, &self.alias);
-        let scheduler = &first.state.scheduler;
+    fn other_model(&self) -> Option<ModelOffer> {
+        let (scheduler, first) = (&self.context.state.scheduler, &self.context.model);
+        scheduler.other_alias_target(&self.alias.alias, self.alias.conversation, first)
+    }
+
+    pub fn after(self, failure: &Failure) -> Option<ParsedRequest> {
+        let (first, state) = (&*self.context, &self.context.state);
         let has_lost_its_engines = match failure.fault {
             Fault::Engine(_, Symptom::Unreachable) => true,
-            Fault::Engine(..) | Fault::Capacity => scheduler.model(Some(&first.model)).is_err(),
+            Fault::Engine(..) | Fault::Capacity => {
+                state.scheduler.model(Some(&first.model)).is_err()
+            }
             _ => false,
         };
-        let next = scheduler.alias_target(alias, *conversation, Some(&first.model));
-        let next = next.ok().filter(|_| has_lost_its_engines)?;
-        let model = scheduler.model(Some(&next)).ok()?;
+        let model = self.other_model().filter(|_| has_lost_its_engines)?;
+        let sequence = self.sequence.for_model(&model.name);
+        let (constraints, samples) =
+            split(state, &sequence, self.shape, &first.options, &model).ok()?;
 
-        first.record.fell_back(failure.code, &next);
-        for sample in self.samples.iter_mut().flat_map(|all| &mut all.sequences) {
-            *sample = sample.for_model(&next);
-        }
+        first.record.fell_back(failure.code, &model.name);
+        first.meter.split_again(samples.as_ref());
+        let mut context = first.for_model(model);
+        context.keeps_token_ids &= samples.is_none();
         Some(ParsedRequest {
-            constraints: constraints_for(scheduler, first.route, self.shape, &next),
-            sequence: self.sequence.for_model(&next),
-            samples: self.samples,
+            context: Arc::new(context),
+            constraints,
+            sequence,
+            samples,
             body_share: None,
             alias: None,
-            context: Arc::new(first.for_model(model)),
         })
     }
 }

@@ -35,9 +35,7 @@ use tracing::Instrument;
 
 #[cfg(feature = "redis")]
 pub use self::read::stored::{REMEMBERED_RESPONSES, ResponseNews, StoredResponses};
-use self::{
-    cancel::CancelGuard, failure::Failure, fallback::Fallback, reply::respond, state::DispatchState,
-};
+use self::{cancel::CancelGuard, failure::Failure, reply::respond, state::DispatchState};
 pub use self::{
     config::{CallbackBase, DispatchConfig, Limits, RetryConfig, Timeouts},
     plan::callback_slot::CALLBACK_PATH,
@@ -83,18 +81,10 @@ impl Dispatcher {
         let steps = async {
             // 1. Read the request within its tenant's quota, and decide what kind of engine it needs.
             let request = read::request(state, operation, request, &guard).await?;
-            let fallback = Fallback::of(&request);
 
             // 2. Place it on engines, 3. call them, and 4. hold the reply until it has proved good.
             // The client has seen nothing yet, so `Retries` repeats these three after a failure.
-            let begun = reply::begin_response(request).await;
-            let failed = fallback.zip(begun.response.as_ref().err());
-            Ok::<_, Failure>(
-                match failed.and_then(|(fallback, why)| fallback.after(why)) {
-                    Some(request) => Box::pin(reply::begin_response(request)).await,
-                    None => begun,
-                },
-            )
+            Ok::<_, Failure>(reply::begin_response(request).await)
         };
         let begun = guard
             .unless_stopped(pin!(steps))

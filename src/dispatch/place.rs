@@ -7,7 +7,7 @@ use tokio::time::timeout;
 use super::{clock::now, context::RequestContext, failure::Failure, wake};
 use crate::{
     fleet::{EndpointKey, Role, State, Suspects, Target},
-    protocol::{Protocol, Route, Sequence, kv_events::SessionIds},
+    protocol::{Protocol, Route, Sequence, Task, kv_events::SessionIds},
     schedule::{Admission, Demand, Origin, Placement, Prompt, Refusal, Shape},
 };
 
@@ -24,14 +24,16 @@ pub struct Constraints {
     pub origin: Option<Origin>,
     /// Replaces `queue.max_wait`, if it is shorter.
     pub longest_wait: Option<Duration>,
+    /// Whether it waits for a pool to start engines. It does not if another model could serve it.
+    pub may_wake: bool,
     min_context: u32,
 }
 
 impl Constraints {
     pub fn new(route: Route, shape: Shape) -> Self {
         let only: Option<fn(&Target) -> bool> = match route {
-            _ if route == Route::Generate || route.describes_model() => {
-                Some(|target| target.dialect().serves_generate())
+            Route::Generate | Route::OneLeg(_, Task::DescribeModel) => {
+                Some(|target| target.dialect().serves_sglang_routes())
             }
             Route::Tokens => Some(|target| target.dialect().serves_tokens()),
             Route::Messages => Some(|target| {
@@ -47,6 +49,7 @@ impl Constraints {
             failed_handoffs: Vec::new(),
             origin: None,
             longest_wait: None,
+            may_wake: true,
             min_context: 0,
         }
     }
@@ -102,7 +105,7 @@ pub async fn place(
     sequence: &Sequence,
     prompt: &Prompt,
 ) -> Result<Placement, Failure> {
-    let mut may_wake = true;
+    let mut may_wake = constraints.may_wake || constraints.origin.is_some();
     loop {
         match submit(context, constraints, sequence, prompt).await? {
             Err(Refusal::Asleep) if std::mem::take(&mut may_wake) => {

@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use super::{Route, Sequence};
+use super::{Route, Sequence, Task};
 use crate::wire::{Edits, Json, quoted};
 
 /// A base model's own name may hold colons, as in `s3://models/m:sql`.
@@ -13,19 +13,16 @@ impl Route {
     /// Whether SGLang would answer with the base model here, however an adapter is named.
     /// Only its latest versions apply one to a score.
     pub fn ignores_sglang_adapters(self) -> bool {
-        match self {
-            Self::Responses => true,
-            Self::OneLeg(path) => ["rerank", "score", "classify", "pooling"]
-                .iter()
-                .any(|end| path.ends_with(end)),
-            _ => false,
-        }
+        matches!(
+            self,
+            Self::Responses | Self::OneLeg(_, Task::Score | Task::Transcribe)
+        )
     }
 
     fn reads_lora_path(self) -> bool {
         matches!(
             self,
-            Self::Chat | Self::Completions | Self::Generate | Self::OneLeg("/v1/embeddings")
+            Self::Chat | Self::Completions | Self::Generate | Self::OneLeg(_, Task::Embed)
         )
     }
 }

@@ -11,7 +11,7 @@ impl Sequence {
     pub fn conversation(&self, seed: u64) -> Option<u64> {
         let input = self
             .get("input")
-            .filter(|_| self.route().path().starts_with("/v1/responses"));
+            .filter(|_| self.route().takes_input_items());
         let messages = self.get("messages").or(input)?;
         let is_instruction = |role: Json<'_>| role.is("system") || role.is("developer");
         let mut spoken =

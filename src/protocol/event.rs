@@ -96,7 +96,7 @@ pub fn read_answer<'a>(
         match (route, key) {
             (_, b"usage") => event.usage = Some(value),
             _ if is_handoff(key) => event.has_handoff = true,
-            (Route::OneLeg(_), _) => {}
+            (Route::OneLeg(..), _) => {}
             (_, b"error") if !value.is_blank() => event.cut = Some(read_error(value)),
             (_, b"object") => is_flat_error = value.raw() == b"\"error\"",
             (_, b"code") => code = Some(value),

@@ -23,6 +23,7 @@ mod request;
 pub mod resume;
 mod route;
 mod samples;
+mod sequence;
 mod sglang;
 pub mod synthetic;
 mod trtllm;
@@ -41,9 +42,10 @@ pub use plan::{
     Sequential, is_handoff_header,
 };
 pub use prompt::{BillingHeader, PromptPart};
-pub use request::{Request, RequestError, Sequence};
-pub use route::Route;
+pub use request::{Request, RequestError};
+pub use route::{Route, Task};
 pub use samples::Samples;
+pub use sequence::Sequence;
 pub use usage::Usage;
 
 impl Protocol {

@@ -121,7 +121,7 @@ impl Engine {
         }
     }
 
-    pub fn serves_generate(self) -> bool {
+    pub fn serves_sglang_routes(self) -> bool {
         matches!(self, Self::Sglang | Self::Unknown)
     }
 

@@ -9,6 +9,8 @@ use crate::wire::Json;
 /// Rough costs. An item's length in base64 says little about how many tokens it becomes.
 const IMAGE_TOKENS: u32 = 1024;
 const AUDIO_TOKENS: u32 = 768;
+/// About half a minute of uncompressed speech.
+const AUDIO_BYTES: usize = 1 << 20;
 const VIDEO_TOKENS: u32 = 8192;
 const DOCUMENT_TOKENS: u32 = 4096;
 /// Any more count as text, and are left for whoever prefills to encode or refuse.
@@ -128,7 +130,7 @@ impl Sequence {
             Route::Messages => &["tools", "system", "messages"],
             Route::Generate => &["text", "input_ids"],
             Route::Tokens => &["token_ids"],
-            Route::OneLeg(_) => &["messages", "prompt", "input", "query", "documents"],
+            Route::OneLeg(..) => &["messages", "prompt", "input", "query", "documents"],
         };
         let mut parts = Parts::new();
         // An adapter changes the KV of everything after it.
@@ -137,7 +139,9 @@ impl Sequence {
                 .map(|adapter| PromptPart::Text(adapter.raw())),
         );
         if let Some(form) = &self.request.form {
-            let (text, tokens) = (form.values("file").next().unwrap_or_default(), AUDIO_TOKENS);
+            let text = form.values("file").last().unwrap_or_default();
+            let tokens =
+                AUDIO_TOKENS.saturating_mul(text.len().div_ceil(AUDIO_BYTES).max(1) as u32);
             parts.push(PromptPart::Media { text, tokens });
         }
         if self.route() == Route::Generate {

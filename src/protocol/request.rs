@@ -1,14 +1,14 @@
-//! A client's request, and one sequence of it. Baton validates only the keys that it reads.
-
-use std::sync::Arc;
+//! Reads a client's request. Baton validates only the keys that it reads.
 
 use bytes::Bytes;
 
 use super::Route;
-use crate::wire::{Edits, Form, FormError, Json, JsonError, Object, Rope};
+use crate::wire::{Form, FormError, Json, JsonError, Object};
+
+pub(super) const SAMPLING_PARAMS: &str = "sampling_params";
 
 /// Engines keep the last of a repeated key. Baton must not act on another one than they do.
-const READ_KEYS: [&str; 23] = [
+const READ_KEYS: [&str; 25] = [
     "model",
     "stream",
     "stream_options",
@@ -17,6 +17,8 @@ const READ_KEYS: [&str; 23] = [
     "input",
     "text",
     "input_ids",
+    "token_ids",
+    "lora_path",
     "system",
     "instructions",
     "tools",
@@ -149,16 +151,18 @@ impl Request {
 
 /// vLLM also takes a hand-off from `sampling_params.extra_args`.
 fn check_sampling_params(body: &Object) -> Result<(), RequestError> {
-    const KEY: &str = "sampling_params";
     let member = |holder: &Object, name| Some(Object::parse(holder.share(holder.get(name)?)));
-    let Some(Ok(params)) = member(body, KEY) else {
-        return Err(RequestError::WrongType(KEY, "an object of options"));
+    let Some(Ok(params)) = member(body, SAMPLING_PARAMS) else {
+        return Err(RequestError::WrongType(
+            SAMPLING_PARAMS,
+            "an object of options",
+        ));
     };
     match member(&params, "extra_args") {
         None => Ok(()),
         Some(Ok(extra)) if !extra.members().any(|(key, _)| is_handoff_key(key)) => Ok(()),
         Some(_) => Err(RequestError::WrongType(
-            KEY,
+            SAMPLING_PARAMS,
             "free of hand-off keys in its extra_args",
         )),
     }
@@ -188,167 +192,5 @@ fn check_type(key: &'static str, value: Json<'_>) -> Result<(), RequestError> {
         Ok(())
     } else {
         Err(RequestError::WrongType(key, expected))
-    }
-}
-
-/// What one hand-off serves: a whole request, one of its samples, or the rest of a cut answer.
-#[derive(Clone, Debug)]
-pub struct Sequence {
-    pub(super) request: Arc<Request>,
-    edits: Edits,
-    /// Whether it was split from a request for several, and so is known to be one.
-    pub(super) is_sample: bool,
-}
-
-impl From<Request> for Sequence {
-    fn from(request: Request) -> Self {
-        Self {
-            request: Arc::new(request),
-            edits: Edits::default(),
-            is_sample: false,
-        }
-    }
-}
-
-impl Sequence {
-    pub fn route(&self) -> Route {
-        self.request.route
-    }
-
-    /// A top-level member. A null one counts as absent.
-    pub fn get(&self, name: &str) -> Option<Json<'_>> {
-        match self.edits.lookup(name.as_bytes()) {
-            Some(edited) => Json::parse(edited?).filter(|value| !value.is_null()),
-            None => self.request.body.get(name),
-        }
-    }
-
-    /// The client's top-level members, as they stand in this sequence.
-    pub(super) fn members(&self) -> impl Iterator<Item = (&[u8], Json<'_>)> {
-        self.request
-            .body
-            .members()
-            .filter_map(|(name, value)| match self.edits.lookup(name) {
-                Some(edited) => Some((name, Json::parse(edited?)?)),
-                None => Some((name, value)),
-            })
-    }
-
-    /// The options of the two `generate` routes, in the body's own buffer. Of a list, those of the first prompt.
-    pub(super) fn sampling_params(&self) -> Result<Option<Object>, RequestError> {
-        const KEY: &str = "sampling_params";
-        let Some(params) = self.get(KEY) else {
-            return Ok(None);
-        };
-        let buffer = self
-            .edits
-            .lookup(KEY.as_bytes())
-            .flatten()
-            .unwrap_or(self.request.body.text());
-        let params = Object::parse(buffer.slice_ref(params.first().unwrap_or(params).raw()));
-        params
-            .map(Some)
-            .map_err(|_| RequestError::WrongType(KEY, "an object of options, or a list of them"))
-    }
-
-    /// The edit that makes these changes inside `sampling_params`.
-    pub(super) fn in_sampling_params(&self, changes: &Edits) -> Edits {
-        const KEY: &str = "sampling_params";
-        let Ok(Some(params)) = self.sampling_params() else {
-            return Edits::default();
-        };
-        let changes = self.edits.inside(KEY).then(changes);
-        Edits::default().set_edited(KEY, params.text().clone(), changes)
-    }
-
-    pub fn content_type(&self) -> &str {
-        (self.request.form.as_ref()).map_or("application/json", |form| form.content_type())
-    }
-
-    pub fn is_true(&self, name: &str) -> bool {
-        self.get(name).is_some_and(Json::is_true)
-    }
-
-    /// The size of the client's body, in bytes.
-    pub fn size(&self) -> usize {
-        let form = self.request.form.as_ref().map(|form| form.text());
-        form.unwrap_or(self.request.body.text()).len()
-    }
-
-    /// An engine's tool parser may send nothing until a whole call has been generated.
-    pub fn declares_tools(&self) -> bool {
-        ["tools", "functions"]
-            .into_iter()
-            .any(|key| self.get(key).is_some_and(|tools| !tools.is_blank()))
-    }
-
-    pub fn is_streamed(&self) -> bool {
-        self.is_true("stream")
-    }
-
-    /// Whether its stream should end with an event that holds the usage.
-    pub fn wants_usage(&self) -> bool {
-        let options = self.get("stream_options");
-        options
-            .and_then(|options| options.get("include_usage"))
-            .is_some_and(Json::is_true)
-    }
-
-    /// The keys that limit output on this route, strongest first.
-    pub(super) fn limit_keys(&self) -> &'static [&'static str] {
-        match self.route() {
-            Route::Chat => &["max_completion_tokens", "max_tokens"],
-            Route::Completions | Route::Messages => &["max_tokens"],
-            Route::Responses => &["max_output_tokens"],
-            Route::Generate | Route::Tokens | Route::OneLeg(_) => &[],
-        }
-    }
-
-    /// The most tokens that the answer may have, if the request says.
-    pub fn max_output(&self) -> Option<u32> {
-        match self.route() {
-            Route::Generate => self.get("sampling_params")?.get("max_new_tokens"),
-            Route::Tokens => self.get("sampling_params")?.get("max_tokens"),
-            _ => self.limit_keys().iter().find_map(|key| self.get(key)),
-        }?
-        .as_count()
-    }
-
-    /// Whether it needs several sequences that cannot be split: they compete, or outlive the call.
-    pub fn must_run_alone(&self) -> bool {
-        let count = |key| self.get(key).and_then(Json::as_u64).unwrap_or(1);
-        match self.route() {
-            Route::Chat | Route::Completions => {
-                self.is_true("use_beam_search") || count("best_of") > count("n")
-            }
-            Route::Responses => self.is_true("background"),
-            Route::Generate => {
-                let params = self.sampling_params().ok().flatten();
-                params.and_then(|params| params.get("beam_width")?.as_u64()) > Some(1)
-            }
-            Route::Messages | Route::Tokens | Route::OneLeg(_) => false,
-        }
-    }
-
-    /// The body for one leg: the client's bytes, less the hand-off keys, with `overrides`.
-    pub fn body(&self, overrides: &Edits) -> Rope {
-        if let Some(form) = &self.request.form {
-            let model = self.get("model").and_then(Json::as_str);
-            return form.with_value("model", model.unwrap_or_default().as_bytes());
-        }
-        if self.edits.is_empty() {
-            return self.request.body.splice(is_handoff_key, overrides);
-        }
-        self.request
-            .body
-            .splice(is_handoff_key, &self.edits.clone().then(overrides))
-    }
-
-    pub(super) fn edited(&self, edits: &Edits) -> Self {
-        Self {
-            request: self.request.clone(),
-            edits: self.edits.clone().then(edits),
-            is_sample: self.is_sample,
-        }
     }
 }

@@ -14,53 +14,57 @@ pub enum Route {
     /// vLLM's route from token ids to token ids.
     Tokens,
     /// A route that has no hand-off, so one engine answers it.
-    OneLeg(&'static str),
+    OneLeg(&'static str, Task),
 }
 
-const ONE_LEG: [&str; 15] = [
-    "/v1/embeddings",
-    "/v1/rerank",
-    "/v2/rerank",
-    "/rerank",
-    "/v1/score",
-    "/score",
-    "/v1/classify",
-    "/classify",
-    "/pooling",
-    "/tokenize",
-    "/detokenize",
-    "/v1/tokenize",
-    "/v1/detokenize",
-    "/v1/messages/count_tokens",
-    "/v1/responses/input_tokens",
-];
-
-/// Their bodies are multipart forms.
-const AUDIO: [&str; 2] = ["/v1/audio/transcriptions", "/v1/audio/translations"];
-/// SGLang's, under its present name and its older one.
-const MODEL_INFO: [&str; 2] = ["/model_info", "/get_model_info"];
+/// What an engine does on a route that has no hand-off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Task {
+    Embed,
+    Score,
+    Tokenize,
+    /// Its body is a multipart form.
+    Transcribe,
+    /// Only SGLang has these routes.
+    DescribeModel,
+    /// Reads, cancels or deletes a stored Responses answer.
+    Recall,
+}
 
 impl Route {
-    const DISAGGREGATED: [Self; 6] = [
+    pub const STORED_RESPONSE: Self = Self::OneLeg("/v1/responses/{id}", Task::Recall);
+    pub const RESPONSES_INPUT: Self = Self::OneLeg("/v1/responses/input_tokens", Task::Tokenize);
+
+    const ALL: [Self; 25] = [
         Self::Chat,
         Self::Completions,
         Self::Responses,
         Self::Messages,
         Self::Generate,
         Self::Tokens,
+        Self::OneLeg("/v1/embeddings", Task::Embed),
+        Self::OneLeg("/v1/rerank", Task::Score),
+        Self::OneLeg("/v2/rerank", Task::Score),
+        Self::OneLeg("/rerank", Task::Score),
+        Self::OneLeg("/v1/score", Task::Score),
+        Self::OneLeg("/score", Task::Score),
+        Self::OneLeg("/v1/classify", Task::Score),
+        Self::OneLeg("/classify", Task::Score),
+        Self::OneLeg("/pooling", Task::Score),
+        Self::OneLeg("/tokenize", Task::Tokenize),
+        Self::OneLeg("/detokenize", Task::Tokenize),
+        Self::OneLeg("/v1/tokenize", Task::Tokenize),
+        Self::OneLeg("/v1/detokenize", Task::Tokenize),
+        Self::OneLeg("/v1/messages/count_tokens", Task::Tokenize),
+        Self::RESPONSES_INPUT,
+        Self::OneLeg("/v1/audio/transcriptions", Task::Transcribe),
+        Self::OneLeg("/v1/audio/translations", Task::Transcribe),
+        Self::OneLeg("/model_info", Task::DescribeModel),
+        Self::OneLeg("/get_model_info", Task::DescribeModel),
     ];
 
     pub fn from_path(path: &str) -> Option<Self> {
-        Self::DISAGGREGATED
-            .into_iter()
-            .chain(
-                ONE_LEG
-                    .into_iter()
-                    .chain(AUDIO)
-                    .chain(MODEL_INFO)
-                    .map(Self::OneLeg),
-            )
-            .find(|route| route.path() == path)
+        Self::ALL.into_iter().find(|route| route.path() == path)
     }
 
     pub fn path(self) -> &'static str {
@@ -71,16 +75,17 @@ impl Route {
             Self::Messages => "/v1/messages",
             Self::Generate => "/generate",
             Self::Tokens => "/inference/v1/generate",
-            Self::OneLeg(path) => path,
+            Self::OneLeg(path, _) => path,
         }
     }
 
     pub fn takes_form(self) -> bool {
-        matches!(self, Self::OneLeg(path) if AUDIO.contains(&path))
+        matches!(self, Self::OneLeg(_, Task::Transcribe))
     }
 
-    pub fn describes_model(self) -> bool {
-        matches!(self, Self::OneLeg(path) if MODEL_INFO.contains(&path))
+    /// Whether its body is that of the Responses API.
+    pub fn takes_input_items(self) -> bool {
+        self == Self::Responses || self == Self::RESPONSES_INPUT
     }
 
     /// Whether its answers are lists of `choices`, whose streams have a usage only on request.

@@ -39,7 +39,7 @@ const GENERATE_BATCH_KEYS: [&str; 30] = [
 ];
 
 /// The sequences of a request, in the order of its choices: prompt by prompt.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Samples {
     pub sequences: Vec<Sequence>,
     pub per_prompt: usize,

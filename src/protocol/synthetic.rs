@@ -46,7 +46,7 @@ pub fn closing_event(route: Route) -> Option<Vec<u8>> {
             Some("message_stop"),
             br#"{"type":"message_stop"}"#,
         ),
-        Route::Responses | Route::OneLeg(_) => return None,
+        Route::Responses | Route::OneLeg(..) => return None,
     }
     Some(out)
 }

@@ -51,7 +51,7 @@ impl Usage {
 /// Where a usage object states its cached tokens.
 pub(super) fn cached_path(route: Route) -> &'static [&'static str] {
     match route {
-        Route::Chat | Route::Completions | Route::Tokens | Route::OneLeg(_) => {
+        Route::Chat | Route::Completions | Route::Tokens | Route::OneLeg(..) => {
             &["prompt_tokens_details", "cached_tokens"]
         }
         Route::Responses => &["input_tokens_details", "cached_tokens"],

@@ -172,7 +172,7 @@ pub enum Shape {
     Any,
     /// Must not be handed off: a hybrid, else a D, else a P that serves alone.
     Alone,
-    /// Generates nothing: a hybrid, else a P, else a D. It is never queued or indexed.
+    /// Has no hand-off: a hybrid, else a P, else a D. It is never queued or indexed.
     OneLeg,
     /// Alone on that endpoint, even if it is paused or draining.
     At(EndpointKey),

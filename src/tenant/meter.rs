@@ -14,7 +14,7 @@ use super::{
     quota::{OverQuota, Quota, Room},
     terms::QuotaLimits,
 };
-use crate::protocol::Usage;
+use crate::protocol::{Samples, Usage};
 
 /// A stream that outgrows its reservation reserves this much more at a time.
 const TOP_UP: u64 = 256;
@@ -145,6 +145,16 @@ impl Meter {
         (reading.sequences, reading.per_prompt) =
             (smallvec![Tally::default(); sequences], per_prompt);
         Ok(())
+    }
+
+    /// Before any answer: the request is now these samples, or else one sequence.
+    pub fn split_again(&self, samples: Option<&Samples>) {
+        let (count, per_prompt) = samples.map_or((1, 1), |it| (it.sequences.len(), it.per_prompt));
+        let mut reading = self.reading.lock();
+        if !reading.sequences.is_empty() {
+            (reading.sequences, reading.per_prompt) =
+                (smallvec![Tally::default(); count], per_prompt);
+        }
     }
 
     /// A burst that reaches every replica at once would pass each one's check. So the last of the

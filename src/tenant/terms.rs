@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, num::NonZero, sync::Arc, time::Duration};
 
-use crate::schedule::{Alias, Aliases};
+use crate::schedule::{Alias, Scheduler};
 
 /// The tenant of callers that no key and no header assigns to another.
 pub const DEFAULT_TENANT: &str = "default";
@@ -45,17 +45,21 @@ impl Terms {
         (self.models.as_ref()).is_none_or(|models| models.contains(model))
     }
 
-    /// A pattern is granted whole, or for one name that it matches.
+    /// A pattern is granted whole, or for one name that it matches. But `*` also matches the name of a
+    /// real model that has left.
     pub fn may_use_alias(&self, alias: &Alias, asked: &str) -> bool {
-        self.may_use(&alias.name) || self.may_use(asked)
+        self.may_use(&alias.name) || (alias.name != "*" && self.may_use(asked))
     }
 
     /// Whether it may use the model by its own name, or through an alias.
-    pub fn may_reach(&self, model: &str, aliases: &Aliases) -> bool {
-        let granted = self.models.iter().flatten();
-        let mut aliases = granted.filter_map(|name| aliases.matching(name));
-        self.may_use(model)
-            || aliases.any(|alias| alias.targets().any(|(target, _)| **target == *model))
+    pub fn may_reach(&self, model: &str, scheduler: &Scheduler) -> bool {
+        let leads_there = |name: &String| {
+            let alias = scheduler
+                .alias(name)
+                .filter(|it| self.may_use_alias(it, name));
+            alias.is_some_and(|alias| alias.targets().any(|(target, _)| **target == *model))
+        };
+        self.may_use(model) || self.models.iter().flatten().any(leads_there)
     }
 
     /// A request may ask to go later than its tenant's others, and never earlier.

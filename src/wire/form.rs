@@ -17,7 +17,7 @@ const MAX_BOUNDARY_BYTES: usize = 70;
 pub enum FormError {
     #[error("this route needs the Content-Type multipart/form-data, with one boundary")]
     NotMultipart,
-    #[error("the boundary of the Content-Type is not in the body")]
+    #[error("it does not begin with the boundary that its Content-Type names")]
     NoBoundary,
     #[error("it ends before its closing boundary, or its lines do not end with CRLF")]
     Truncated,
@@ -39,12 +39,16 @@ impl Form {
     pub fn parse(content_type: &[u8], text: Bytes) -> Result<Self, FormError> {
         let content_type = str::from_utf8(content_type).or(Err(FormError::NotMultipart))?;
         let boundary = parameter(content_type, "multipart/form-data", "boundary")
-            .filter(|boundary| (1..=MAX_BOUNDARY_BYTES).contains(&boundary.len()))
+            .filter(|boundary| {
+                (1..=MAX_BOUNDARY_BYTES).contains(&boundary.len()) && boundary.is_ascii()
+            })
             .ok_or(FormError::NotMultipart)?;
         let delimiter = format!("\r\n--{boundary}");
         let (opening, next) = (&delimiter.as_bytes()[2..], memmem::Finder::new(&delimiter));
 
-        let mut at = memmem::find(&text, opening).ok_or(FormError::NoBoundary)? + opening.len();
+        // A preamble could hold a whole other form.
+        let rest = text.trim_ascii_start().strip_prefix(opening);
+        let mut at = text.len() - rest.ok_or(FormError::NoBoundary)?.len();
         let mut fields = Vec::new();
         while !text[at..].starts_with(b"--") {
             if fields.len() == MAX_PARTS {
@@ -123,19 +127,25 @@ fn parameter<'a>(header: &'a str, kind: &str, name: &str) -> Option<&'a str> {
     });
     pieces
         .next()
-        .filter(|first| first.trim().eq_ignore_ascii_case(kind))?;
-    let pairs = pieces.filter_map(|piece| piece.split_once('='));
+        .filter(|first| first.trim_ascii().eq_ignore_ascii_case(kind))?;
+    let pairs = pieces.filter_map(|piece| piece.trim_ascii().split_once('='));
     let is_named = |key: &str| {
-        key.trim()
-            .split('*')
+        key.split('*')
             .next()
-            .is_some_and(|key| key.eq_ignore_ascii_case(name))
+            .is_some_and(|key| key.trim().eq_ignore_ascii_case(name))
     };
     let (key, value) = only(pairs.filter(|(key, _)| is_named(key)))?;
+    let unquoted = value
+        .strip_prefix('"')
+        .and_then(|rest| rest.strip_suffix('"'));
+    let value = unquoted.unwrap_or(value);
     // Parsers disagree on escapes, so none may come before another parameter.
     let after_escape = header.split_once('\\').unwrap_or_default().1;
-    let is_plain = !key.contains('*') && !value.contains('\\') && !after_escape.contains('=');
-    is_plain.then(|| value.trim().trim_matches('"'))
+    let is_plain = key.len() == name.len()
+        && value == value.trim()
+        && !value.contains(['\\', '"'])
+        && !after_escape.contains('=');
+    is_plain.then_some(value)
 }
 
 fn only<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
@@ -182,7 +192,8 @@ mod tests {
 
     #[test]
     fn a_name_that_an_engine_might_read_otherwise_is_refused() {
-        let names: [&[u8]; 6] = [
+        let names: [&[u8]; 7] = [
+            b"name=\"\"model\"\"",
             b"name=a; name=model",
             b"name=a; name*=utf-8''model",
             b"name=\"mo\\del\"",
@@ -194,6 +205,18 @@ mod tests {
             let refusal = parse(&form(&[(name, b"x")])).unwrap_err();
             assert_eq!(refusal, FormError::BadPart(1), "{}", name.escape_ascii());
         }
+    }
+
+    #[test]
+    fn no_other_form_can_hide_behind_another_reading_of_the_boundary() {
+        let text = form(&[(b"name=model", b"m")]);
+        let doubled = Form::parse(
+            b"multipart/form-data; boundary=\"\"b\"\"",
+            text.clone().into(),
+        );
+        assert_eq!(doubled.unwrap_err(), FormError::NotMultipart);
+        assert!(parse(&[b"--other\r\n", &text[..]].concat()).is_err());
+        assert!(parse(&[b"\r\n", &text[..]].concat()).is_ok());
     }
 
     #[test]

@@ -47,10 +47,11 @@ impl AliasUse {
     ) -> Result<Arc<str>, Failure> {
         let scheduler = &state.scheduler;
         if let Some(previous) = sequence.get("previous_response_id").and_then(Json::as_str)
+            && sequence.route().takes_input_items()
             && let Ok((_, holder)) = state.stored.holder(&previous, tenant, scheduler).await
         {
             return Ok(holder.model);
         }
-        Ok(scheduler.alias_target(&self.alias, self.conversation, None)?)
+        Ok(scheduler.alias_target(&self.alias, self.conversation)?)
     }
 }

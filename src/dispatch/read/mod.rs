@@ -26,10 +26,10 @@ use super::{
 };
 use crate::{
     protocol::{
-        BillingHeader, Request, Route, Samples, Sequence,
+        BillingHeader, Request, Route, Samples, Sequence, Task,
         resume::{Method, best_method},
     },
-    schedule::{ModelOffer, Scheduler, Shape},
+    schedule::{ModelOffer, Shape},
     tenant::Tenant,
     wire::Json,
 };
@@ -38,8 +38,6 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Operation {
     Infer(Route),
-    /// Asks an engine about its model. The query may name that model.
-    Describe(Route),
     /// Reads, cancels or deletes the stored Responses answer with this id.
     Stored(String),
 }
@@ -47,8 +45,8 @@ pub enum Operation {
 impl Operation {
     pub(super) fn route(&self) -> Route {
         match self {
-            Self::Infer(route) | Self::Describe(route) => *route,
-            Self::Stored(_) => Route::OneLeg("/v1/responses/{id}"),
+            Self::Infer(route) => *route,
+            Self::Stored(_) => Route::STORED_RESPONSE,
         }
     }
 }
@@ -61,7 +59,8 @@ pub struct ParsedRequest {
     pub samples: Option<Samples>,
     /// Counts the body against its tenant's share of the room for bodies.
     pub body_share: Option<Charge>,
-    pub alias: Option<AliasUse>,
+    /// With the request's shape before it was split for this model.
+    pub alias: Option<(AliasUse, Shape)>,
 }
 
 pub async fn request(
@@ -90,11 +89,11 @@ pub async fn request(
 
     let mut alias = None;
     let (sequence, model, shape) = match operation {
-        Operation::Infer(_) | Operation::Describe(_) => {
+        Operation::Infer(_) => {
             let body = state.uploads.read(body, body_share.as_mut()).await?;
-            let mut sequence = match operation {
-                Operation::Describe(_) => asking_about(route, &path)?,
-                _ if route.takes_form() => {
+            let mut sequence = match route {
+                Route::OneLeg(_, Task::DescribeModel) => asking_about(route, &path)?,
+                Route::OneLeg(_, Task::Transcribe) => {
                     Request::parse_form(route, &content_type.unwrap_or_default(), body)?.into()
                 }
                 _ => Request::parse(route, body, limits.nesting)?.into(),
@@ -127,15 +126,7 @@ pub async fn request(
             (Request::empty(route)?.into(), model, Shape::At(endpoint))
         }
     };
-    // A hybrid takes several sequences as they are. Only a hand-off cannot.
-    let may_hand_off = shape == Shape::Any && options.pins.hybrid.is_none();
-    let (shape, samples) = match Samples::of(&sequence, limits.sequences) {
-        Ok(None) => (shape, None),
-        samples if may_hand_off && model.hands_off => (shape, samples?),
-        _ if may_hand_off => (Shape::Alone, None),
-        _ => (shape, None),
-    };
-    let constraints = constraints_for(&state.scheduler, route, shape, &model.name);
+    let (constraints, samples) = split(state, &sequence, shape, &options, &model)?;
     let context = Arc::new(RequestContext {
         state: state.clone(),
         record: record.clone(),
@@ -160,7 +151,7 @@ pub async fn request(
         sequence,
         samples,
         body_share,
-        alias,
+        alias: alias.zip(Some(shape)),
     })
 }
 
@@ -172,17 +163,27 @@ fn asking_about(route: Route, path: &str) -> Result<Sequence, Failure> {
     Ok(named.map_or_else(|| sequence.clone(), |(_, model)| sequence.for_model(&model)))
 }
 
-pub fn constraints_for(
-    scheduler: &Scheduler,
-    route: Route,
+/// A hybrid takes several sequences as they are. Only a hand-off cannot.
+pub fn split(
+    state: &DispatchState,
+    sequence: &Sequence,
     shape: Shape,
-    model: &str,
-) -> Constraints {
+    options: &RequestOptions,
+    model: &ModelOffer,
+) -> Result<(Constraints, Option<Samples>), Failure> {
+    let may_hand_off = shape == Shape::Any && options.pins.hybrid.is_none();
+    let (shape, samples) = match Samples::of(sequence, state.config.limits.sequences) {
+        Ok(None) => (shape, None),
+        samples if may_hand_off && model.hands_off => (shape, samples?),
+        _ if may_hand_off => (Shape::Alone, None),
+        _ => (shape, None),
+    };
+    let route = sequence.route();
     let mut constraints = Constraints::new(route, shape);
-    if route.ignores_sglang_adapters() && is_sglang_adapter(scheduler, model, None) {
+    if route.ignores_sglang_adapters() && is_sglang_adapter(&state.scheduler, &model.name, None) {
         constraints.only = Some(|target| target.adapted_model.is_none());
     }
-    constraints
+    Ok((constraints, samples))
 }
 
 fn needs_token_ids(state: &DispatchState, sequence: &Sequence) -> bool {
@@ -206,11 +207,11 @@ async fn shape_of(
         sequence.get(PREVIOUS).and_then(Json::as_str),
     ) {
         // An engine would count the tokens of anybody's response.
-        (Route::OneLeg(_), Some(previous)) if !tenant.is_alone => {
+        (Route::OneLeg(..), Some(previous)) if !tenant.is_alone => {
             let holder = Box::pin(state.stored.holder(&previous, tenant, &state.scheduler)).await;
             holder.map(|_| Shape::OneLeg).map_err(unusable)
         }
-        (Route::OneLeg(_), _) => Ok(Shape::OneLeg),
+        (Route::OneLeg(..), _) => Ok(Shape::OneLeg),
         (Route::Responses, Some(previous)) => {
             let holder = Box::pin(state.stored.holder(&previous, tenant, &state.scheduler)).await;
             let (endpoint, holder) = holder.map_err(unusable)?;

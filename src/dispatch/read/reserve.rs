@@ -2,7 +2,7 @@
 
 use crate::{
     dispatch::{context::RequestContext, failure::Failure},
-    protocol::{Route, Samples, Sequence},
+    protocol::{Route, Samples, Sequence, Task},
     tenant::Estimate,
 };
 
@@ -17,8 +17,9 @@ pub async fn reserve_tokens(
     samples: Option<&Samples>,
 ) -> Result<(), Failure> {
     let output = match context.route {
-        Route::OneLeg(path) if !runs_the_model(path) => return Ok(()),
-        Route::OneLeg(_) => Some(0),
+        // These do not run the model, or fetch an answer whose tokens have been counted already.
+        Route::OneLeg(_, Task::Tokenize | Task::DescribeModel | Task::Recall) => return Ok(()),
+        Route::OneLeg(..) => Some(0),
         _ => None,
     };
     let estimate = || {
@@ -37,11 +38,4 @@ pub async fn reserve_tokens(
         .meter
         .reserve(sequences, per_prompt, estimate)
         .await?)
-}
-
-/// The others only tokenize, describe the model, or fetch a stored answer whose tokens have been counted already.
-fn runs_the_model(path: &str) -> bool {
-    !["tokenize", "_tokens", "model_info", "{id}"]
-        .iter()
-        .any(|end| path.ends_with(end))
 }

@@ -141,8 +141,7 @@ impl StoredResponses {
     ) -> Result<(EndpointKey, Holder), &'static str> {
         let id = hash(id);
         let is_own = |holder: &Holder| {
-            holder.tenant_scope == tenant.scope
-                && tenant.terms.may_reach(&holder.model, &scheduler.aliases())
+            holder.tenant_scope == tenant.scope && tenant.terms.may_reach(&holder.model, scheduler)
         };
         let known = async {
             loop {

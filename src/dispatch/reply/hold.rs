@@ -90,7 +90,7 @@ async fn read_enough(attempt: &Attempt, reply: &mut Reply) -> Result<Held, LegEr
         content_type.map_or_else(|| attempt.sequence.is_streamed(), names_events),
         attempt.sequence.route(),
     ) {
-        (true, Route::OneLeg(_)) => Ok(Held::Passthrough),
+        (true, Route::OneLeg(..)) => Ok(Held::Passthrough),
         (true, _) => hold_opening_events(attempt, reply).await.map(Held::Events),
         // A transcript may be plain text, and may begin like JSON: "[music] Hello".
         (false, route) if route.takes_form() && content_type.is_some_and(is_text) => {
@@ -207,7 +207,7 @@ async fn whole(
 /// A body that ends with its connection has no other sign of having been cut.
 fn is_cut(route: Route, body: &[u8], error: JsonError) -> bool {
     match body.trim_ascii() {
-        [] => !matches!(route, Route::OneLeg(_)),
+        [] => !matches!(route, Route::OneLeg(..)),
         [b'{', .., b'}'] | [b'[', .., b']'] => matches!(error, JsonError::Truncated(_)),
         [first, ..] => matches!(first, b'{' | b'['),
     }

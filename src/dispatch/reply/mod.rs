@@ -25,27 +25,16 @@ use self::{
     relay::Relay,
     source::{Begun, EventFeed, Source},
 };
-use super::{
-    clock::after,
-    read::{ParsedRequest, upload::Charge},
-    retry::Retries,
-};
-use crate::protocol::{Route, Samples, Sequence};
+use super::{clock::after, fallback::Fallback, read::ParsedRequest, retry::Retries};
+use crate::protocol::Route;
 
 /// Runs the request until there is something for the client. A stream that is slow to start gets its
 /// 200 anyway, `timeouts.hold` after an engine was first called, so that no gateway cuts it.
 pub async fn begin_response(request: ParsedRequest) -> Begun {
-    let ParsedRequest {
-        context,
-        constraints,
-        sequence,
-        samples,
-        body_share,
-        ..
-    } = request;
-    let retries = Retries::new(context.clone(), constraints);
-    let is_event_stream = sequence.is_streamed() && !matches!(context.route, Route::OneLeg(_));
-    let mut attempts = Box::pin(run_sequences(retries, sequence, samples, body_share));
+    let context = request.context.clone();
+    let is_event_stream =
+        request.sequence.is_streamed() && !matches!(context.route, Route::OneLeg(..));
+    let mut attempts = Box::pin(run_request(request));
     let hold_expires = async {
         // No wake-up is needed: it is `attempts` that sets this, and they are polled first.
         let called = poll_fn(|_| {
@@ -78,12 +67,20 @@ pub async fn begin_response(request: ParsedRequest) -> Begun {
 }
 
 /// The body counts against its tenant until this returns. If it is kept after that, it gives way.
-async fn run_sequences(
-    mut retries: Retries,
-    sequence: Sequence,
-    samples: Option<Samples>,
-    _body_share: Option<Charge>,
-) -> Begun {
+async fn run_request(mut request: ParsedRequest) -> Begun {
+    let _body_share = request.body_share.take();
+    let fallback = Fallback::prepare(&mut request);
+    let begun = run_sequences(request).await;
+    let failed = fallback.zip(begun.response.as_ref().err());
+    match failed.and_then(|(fallback, why)| fallback.after(why)) {
+        Some(request) => Box::pin(run_sequences(request)).await,
+        None => begun,
+    }
+}
+
+async fn run_sequences(request: ParsedRequest) -> Begun {
+    let (sequence, samples) = (request.sequence, request.samples);
+    let mut retries = Retries::new(request.context, request.constraints);
     let response = match samples {
         None => resume::recomputed::answer_sequence(&mut retries, &sequence)
             .await

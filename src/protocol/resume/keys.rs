@@ -18,7 +18,7 @@ const LONGEST_STOP_STRING: usize = 256;
 pub fn best_method(request: &Sequence) -> Option<Method> {
     if matches!(
         request.route(),
-        Route::Generate | Route::Tokens | Route::OneLeg(_)
+        Route::Generate | Route::Tokens | Route::OneLeg(..)
     ) {
         return None;
     }

@@ -21,7 +21,7 @@ impl Method {
 
     pub fn works_on(self, route: Route, engine: Engine) -> bool {
         match (self, route) {
-            (_, Route::Generate | Route::Tokens | Route::OneLeg(_)) => false,
+            (_, Route::Generate | Route::Tokens | Route::OneLeg(..)) => false,
             (Self::Text, Route::Chat | Route::Completions) => engine.continues(),
             (Self::Text, Route::Responses) | (Self::Tokens, Route::Chat | Route::Messages) => {
                 engine == Engine::Vllm

@@ -1,7 +1,7 @@
 //! Chooses which of an alias's models serves a conversation.
 //!
 //! The choice is weighted rendezvous hashing, so nothing is remembered: replicas and restarts agree,
-//! and when one model's share rises, conversations move only to that model.
+//! and when one weight rises, conversations move only to that model.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -15,7 +15,10 @@ use super::{
 };
 use crate::{
     fleet::Readiness,
-    schedule::{demand::Refusal, scheduler::Scheduler},
+    schedule::{
+        demand::{ModelOffer, Refusal},
+        scheduler::Scheduler,
+    },
 };
 
 #[derive(Debug, Serialize)]
@@ -81,16 +84,23 @@ impl Scheduler {
             .map_or(Ok(()), Err)
     }
 
-    /// The first runnable model in the conversation's order, apart from `failed`. If there is none, the
-    /// model whose refusal or waking the request should meet.
-    pub fn alias_target(
+    /// The first runnable model in the conversation's order, apart from `first`.
+    pub fn other_alias_target(
         &self,
         alias: &Alias,
         conversation: u64,
-        failed: Option<&str>,
-    ) -> Result<Arc<str>, Refusal> {
-        let mut ranked = ranked(alias, conversation);
-        ranked.retain(|(_, model)| Some(&***model) != failed);
+        first: &str,
+    ) -> Option<ModelOffer> {
+        let mut others = ranked(alias, conversation)
+            .into_iter()
+            .filter(|(_, it)| ***it != *first);
+        others.find_map(|(_, model)| self.model(Some(model)).ok())
+    }
+
+    /// The first runnable model in the conversation's order. If there is none, the model whose refusal or
+    /// waking the request should meet.
+    pub fn alias_target(&self, alias: &Alias, conversation: u64) -> Result<Arc<str>, Refusal> {
+        let ranked = ranked(alias, conversation);
         let (chosen, asleep) = self.0.read(|state, _| {
             let mut asleep = None;
             for &(_, model) in &ranked {

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::{authenticate::Caller, models};
 use crate::{
     dispatch::{CALLBACK_PATH, Dispatcher, Operation, ReplyBody, error_response},
-    protocol::Route,
+    protocol::{Route, Task},
     wire::{ErrorBody, ErrorShape},
 };
 
@@ -34,10 +34,11 @@ enum Resource<'a> {
 /// What a path names, and the methods that it takes.
 fn resource(path: &str) -> Option<(Resource<'_>, &'static str)> {
     if let Some(route) = Route::from_path(path) {
-        return Some(match route.describes_model() {
-            true => (Resource::Dispatched(Operation::Describe(route)), "GET"),
-            false => (Resource::Dispatched(Operation::Infer(route)), "POST"),
-        });
+        let method = match route {
+            Route::OneLeg(_, Task::DescribeModel) => "GET",
+            _ => "POST",
+        };
+        return Some((Resource::Dispatched(Operation::Infer(route)), method));
     }
     if let Some(token) = path.strip_prefix(CALLBACK_PATH) {
         return Some((Resource::Callback(token), "POST"));

@@ -7,10 +7,10 @@ use baton::internals::{
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use super::{alias, last_request, served_by, turn, two_versions};
+use super::{alias, last_request, served_by, serving, turn, two_versions};
 use crate::{
     harness::{CHAT, TestFleet, eventually},
-    tenants::rig::{OnBehalf, assert_code, tenant},
+    tenants::rig::{OnBehalf, assert_code, billed, sized, tenant, with_tenants},
 };
 
 const CONVERSATIONS: usize = 200;
@@ -234,4 +234,46 @@ async fn a_sleeping_pool_is_woken_while_another_model_serves_its_share() {
     assert_eq!(turn(fleet.api, "coder", 0, 0).await.json["model"], "sim");
 
     eventually(async || turn(fleet.api, "coder", 0, 0).await.json["model"] == "pooled").await;
+}
+
+#[tokio::test]
+async fn a_tenants_model_that_has_left_is_no_way_into_the_catch_all() {
+    let fleet = two_versions(&(tenant("team", "models = ['gone']") + &alias("*", "v1 = 1"))).await;
+
+    assert_code(
+        &turn(fleet.api, "gone", 0, 0).by("team").await,
+        404,
+        "model_not_found",
+    );
+}
+
+#[tokio::test]
+async fn an_old_response_does_not_keep_a_chat_on_a_model_that_was_rolled_back() {
+    let fleet = two_versions(&alias("coder", "v2 = 1")).await;
+    let body = json!({"model": "coder", "input": "Hi", "max_output_tokens": 2});
+    let id = fleet.api.post("/v1/responses", &body).await.json["id"].take();
+    set_canary(&fleet, 0).await;
+
+    let body = json!({"model": "coder", "prompt": "Hi", "previous_response_id": id});
+    assert_eq!(
+        served_by(fleet.api.post("/v1/completions", &body)).await,
+        "v1"
+    );
+}
+
+#[tokio::test]
+async fn samples_that_a_dead_hybrid_would_have_taken_whole_are_split_for_a_pair() {
+    let builder = with_tenants(&tenant("team", "")).pair();
+    let fleet = builder.engine("v2", serving("v2")).start().await;
+    let weights = json!({"models": {"sim": 1, "v2": 1_000_000}});
+    fleet.admin.put("/aliases/coder", &weights).await;
+    fleet.engine("v2").kill().await;
+    let mut body = sized(5, 3, false);
+    (body["model"], body["n"]) = ("coder".into(), 2.into());
+
+    let answer = fleet.api.post("/v1/completions", &body).by("team").await;
+
+    assert_eq!(answer.texts().len(), 2, "{answer:?}");
+    assert_eq!(fleet.decode().counts().handoffs_collected, 2);
+    assert_eq!(billed(fleet.admin, "team").await, [5, 6]);
 }

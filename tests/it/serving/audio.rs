@@ -80,7 +80,7 @@ async fn a_broken_form_is_refused_with_its_cause() {
             send(b"sound".to_vec()),
             400,
             "invalid_form",
-            "is not in the body",
+            "does not begin",
         ),
         (
             fleet.api.post(TRANSCRIPTIONS, &json!({})),

@@ -173,7 +173,7 @@ impl TracedRequest<'_> {
         match self.request.route {
             Route::Chat | Route::Responses | Route::Messages => "chat",
             Route::Completions | Route::Generate | Route::Tokens => "text_completion",
-            Route::OneLeg(path) => path.rsplit('/').next().unwrap_or(path),
+            Route::OneLeg(path, _) => path.rsplit('/').next().unwrap_or(path),
         }
     }
 
