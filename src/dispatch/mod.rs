@@ -46,7 +46,8 @@ pub use self::{
     reply::body::{ReplyBody, error_response},
 };
 use crate::{
-    client::Client, schedule::Scheduler, telemetry::Telemetry, tenant::Tenant, wire::ErrorShape,
+    client::Client, fleet::Address, schedule::Scheduler, telemetry::Telemetry, tenant::Tenant,
+    wire::ErrorShape,
 };
 
 #[derive(Clone)]
@@ -107,6 +108,11 @@ impl Dispatcher {
             Ok(()) => ReplyBody::json(StatusCode::OK, "{}"),
             Err(failure) => error_response(failure.body(), ErrorShape::OpenAi),
         }
+    }
+
+    /// For as long as the router that this one replaces may await callbacks of its own.
+    pub fn pass_unknown_callbacks_to(&self, predecessor: Option<Address>) {
+        self.0.callbacks.pass_unknown_to(predecessor);
     }
 
     /// Whether this call stopped a running request.

@@ -5,17 +5,21 @@ use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::Arc,
+    time::Duration,
 };
 
+use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use dashmap::DashMap;
-use http::StatusCode;
+use http::{Request, StatusCode};
 use tokio::{
     net::{UdpSocket, lookup_host},
     sync::oneshot,
+    time::timeout,
 };
 
 use crate::{
+    client::{Client, ClientOptions},
     dispatch::{
         config::CallbackBase,
         failure::{Failure, Fault},
@@ -26,35 +30,58 @@ use crate::{
 };
 
 pub const CALLBACK_PATH: &str = "/v1/metaserver/";
+const PASS_ON_WITHIN: Duration = Duration::from_secs(5);
 
 /// The callbacks that are awaited, by token.
 #[derive(Clone, Default)]
-pub struct Callbacks(Arc<DashMap<String, oneshot::Sender<Bytes>>>);
+pub struct Callbacks {
+    awaited: Arc<DashMap<String, oneshot::Sender<Bytes>>>,
+    /// The draining router whose port this one has taken.
+    predecessor: Arc<ArcSwapOption<Address>>,
+}
 
 impl Callbacks {
     /// Returns a new slot, and where the body that is posted to it will arrive.
     pub fn open(&self) -> (CallbackSlot, oneshot::Receiver<Bytes>) {
         let token = hex::encode(rand::random::<[u8; 16]>());
         let (sender, receiver) = oneshot::channel();
-        self.0.insert(token.clone(), sender);
+        self.awaited.insert(token.clone(), sender);
         let callbacks = self.clone();
         (CallbackSlot { callbacks, token }, receiver)
     }
 
-    /// The body is read only if the token is awaited.
+    pub fn pass_unknown_to(&self, predecessor: Option<Address>) {
+        self.predecessor.store(predecessor.map(Arc::new));
+    }
+
+    /// The body is read only if the token is awaited, or a predecessor may await it.
     pub async fn deliver(
         &self,
         token: &str,
         body: impl Future<Output = Result<Bytes, Failure>>,
     ) -> Result<(), Failure> {
         let unknown = || Failure::not_found("unknown_callback", "no request awaits this callback");
-        if !self.0.contains_key(token) {
-            return Err(unknown());
+        if !self.awaited.contains_key(token) {
+            let predecessor = self.predecessor.load_full().ok_or_else(unknown)?;
+            return pass_on(&predecessor, token, body.await?)
+                .await
+                .ok_or_else(unknown);
         }
         let posted = Object::parse(body.await?).map_err(RequestError::from)?;
-        let (_, sender) = self.0.remove(token).ok_or_else(unknown)?;
+        let (_, sender) = self.awaited.remove(token).ok_or_else(unknown)?;
         sender.send(posted.text().clone()).map_err(|_| unknown())
     }
+}
+
+/// None unless the predecessor took it.
+async fn pass_on(predecessor: &Address, token: &str, body: Bytes) -> Option<()> {
+    let request = Request::post(format!("{CALLBACK_PATH}{token}"))
+        .body(body)
+        .ok()?;
+    // The engines' client would send their key.
+    let client = Client::new(ClientOptions::default());
+    let reply = timeout(PASS_ON_WITHIN, client.open(predecessor, request)).await;
+    reply.ok()?.ok()?.status.is_success().then_some(())
 }
 
 /// A callback that may come until this is dropped.
@@ -69,13 +96,13 @@ impl CallbackSlot {
     }
 
     pub fn is_unanswered(&self) -> bool {
-        self.callbacks.0.contains_key(&self.token)
+        self.callbacks.awaited.contains_key(&self.token)
     }
 }
 
 impl Drop for CallbackSlot {
     fn drop(&mut self) {
-        self.callbacks.0.remove(&self.token);
+        self.callbacks.awaited.remove(&self.token);
     }
 }
 
