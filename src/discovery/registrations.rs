@@ -86,6 +86,13 @@ impl Registrations {
         })
     }
 
+    /// Waits for a save that is under way. Later changes are refused, as they would be lost.
+    pub async fn give_up_state_file(&self) {
+        if let Some(file) = &mut *self.file.lock().await {
+            file.is_given_up = true;
+        }
+    }
+
     pub fn overrides(&self) -> Arc<Overrides> {
         self.overrides.borrow().clone()
     }
@@ -283,6 +290,9 @@ impl Registrations {
                 return Ok(effect(&this.scheduler));
             }
             if let Some(file) = &*file {
+                if file.is_given_up {
+                    return Err(RegistrationError::ShuttingDown);
+                }
                 file.save(&overrides)?;
             }
             let outcome = effect(&this.scheduler);

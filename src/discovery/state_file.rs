@@ -39,6 +39,8 @@ struct Contents<L> {
 #[derive(Debug)]
 pub struct StateFile {
     path: PathBuf,
+    /// Once a successor has read the file, only that one may write it.
+    pub(super) is_given_up: bool,
 }
 
 impl StateFile {
@@ -46,6 +48,7 @@ impl StateFile {
         // A rename would replace a symbolic link instead of its target.
         Self {
             path: fs::canonicalize(&path).unwrap_or(path),
+            is_given_up: false,
         }
     }
 
