@@ -7,6 +7,7 @@ mod credentials;
 mod demo;
 mod listen;
 mod logging;
+mod ports;
 mod reload;
 mod replay;
 mod router;
@@ -14,6 +15,7 @@ mod serve;
 mod sim;
 mod status;
 mod stderr;
+mod succession;
 mod terminal;
 mod text_file;
 

@@ -1,11 +1,12 @@
 //! A running router: its parts wired together, its listeners and its background tasks.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use tokio::{
+    sync::watch,
     task::JoinSet,
-    time::{Instant, MissedTickBehavior, interval, sleep, timeout},
+    time::{Instant, MissedTickBehavior, interval, timeout},
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
@@ -13,6 +14,8 @@ use tracing::{info, warn};
 use super::{
     config::{Config, ShutdownConfig},
     credentials::Credentials,
+    ports::Ports,
+    succession::{Estate, ServeInference, Succession, take_over},
 };
 use crate::{
     discovery::{self, Registrations, Sources},
@@ -21,7 +24,7 @@ use crate::{
     scale::{PoolMetrics, Pools, Reconciler, Store},
     schedule::Scheduler,
     server::{
-        ConnectionConfig, ConnectionLimit, Listener, ServerTls,
+        ConnectionLimit, Listener, Offer, Taken,
         admin::{self, AdminGuard, AdminState},
         inference,
     },
@@ -29,8 +32,6 @@ use crate::{
     tenant::Tenants,
 };
 
-/// The admin listener has its own count, so that probes are answered when the other is full.
-const ADMIN_CONNECTIONS: u32 = 1024;
 /// For the last error events and the last traces to leave.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -47,6 +48,11 @@ pub struct Router {
     pub(super) credentials: Credentials,
     pub(super) draining: CancellationToken,
     clients: ConnectionLimit,
+    admin_clients: ConnectionLimit,
+    offer: Option<Offer>,
+    serve_inference: ServeInference,
+    /// Whether a later router finds this one's registrations and launched engines.
+    saves_changes: bool,
     shutdown: ShutdownConfig,
     pub(super) tasks: JoinSet<()>,
 }
@@ -54,7 +60,12 @@ pub struct Router {
 impl Router {
     pub async fn start(config: Config) -> anyhow::Result<Self> {
         let credentials = Credentials::read(&config)?;
-        let (inference, admin) = bind_listeners(&config, credentials.listener_tls.as_ref())?;
+        let Ports {
+            inference,
+            admin,
+            offer,
+            predecessor,
+        } = Ports::open(&config, credentials.listener_tls.as_ref()).await?;
         let clock = Arc::new(|| Instant::now().into_std());
         let seed = fastrand::u64(..);
         let scheduler = Scheduler::new(config.registry(), config.scheduler_config(), clock, seed);
@@ -77,6 +88,14 @@ impl Router {
             registrations.clone(),
         );
         telemetry.register(PoolMetrics::new(pools.clone())?)?;
+        let draining = CancellationToken::new();
+        let service = inference::service(
+            dispatcher.clone(),
+            draining.clone(),
+            credentials.tenants.clone(),
+            &config.cors_origins,
+            config.connections.header_size,
+        );
         let mut router = Self {
             inference: inference.address()?,
             admin: admin.address()?,
@@ -87,13 +106,26 @@ impl Router {
             scheduler,
             sources,
             credentials,
-            draining: CancellationToken::new(),
+            draining,
+            serve_inference: Arc::new(move |listener| Box::pin(listener.serve(service.clone()))),
             clients: inference.limit(),
+            admin_clients: admin.limit(),
+            offer,
+            saves_changes: config.state_file.is_some() || config.share_state.is_some(),
             shutdown: config.shutdown.clone(),
             tasks: JoinSet::new(),
         };
 
         router.spawn_background(&config);
+        if let Some((predecessor, taken)) = predecessor {
+            take_over(
+                predecessor,
+                taken,
+                router.dispatcher.clone(),
+                &mut router.tasks,
+            )
+            .await;
+        }
         router.spawn_listeners(inference, admin, &config);
         router.announce(&config);
         Ok(router)
@@ -105,23 +137,47 @@ impl Router {
 
     /// Fails readiness, keeps accepting for a while, lets admitted work finish, and stops the
     /// background tasks last, because that work still needs a known and probed fleet.
+    /// A successor may take the ports at any point.
     pub async fn shutdown(mut self) {
         self.draining.cancel();
-        sleep(self.shutdown.delay).await;
+        let (progress, succession) = watch::channel(Succession::NoSuccessor);
+        let estate = Estate {
+            offer: self.offer.take(),
+            clients: self.clients.clone(),
+            admin_clients: self.admin_clients.clone(),
+            serve_inference: self.serve_inference.clone(),
+            scheduler: self.scheduler.clone(),
+            registrations: self.registrations.clone(),
+            pools: self.saves_changes.then(|| self.pools.clone()),
+        };
+        tokio::select! {
+            never = estate.hand_over(progress) => match never {},
+            () = self.drain(succession) => {}
+        }
+        self.tasks.shutdown().await;
+        let _ = timeout(FLUSH_TIMEOUT, self.telemetry.flush()).await;
+    }
+
+    async fn drain(&self, mut succession: watch::Receiver<Succession>) {
+        let is_done = |it: &Succession| matches!(it, Succession::Done(_));
+        let _ = timeout(self.shutdown.delay, succession.wait_for(is_done)).await;
+        // A successor that is still starting extends the delay, so that nothing is refused.
+        let _ = succession.wait_for(|it| *it != Succession::Starting).await;
         self.clients.close();
         info!("no longer accepting requests");
-        if timeout(self.shutdown.deadline, self.clients.all_closed())
-            .await
-            .is_err()
-        {
+        let all_closed = async {
+            self.clients.all_closed().await;
+            if *succession.borrow() == Succession::Done(Taken::Both) {
+                self.admin_clients.all_closed().await;
+            }
+        };
+        if timeout(self.shutdown.deadline, all_closed).await.is_err() {
             let connections = self.clients.open_connections();
             warn!(connections, "the shutdown deadline has passed");
             self.dispatcher.stop_all();
             let _ = timeout(FLUSH_TIMEOUT, self.clients.all_closed()).await;
         }
         self.pools.shut_down().await;
-        self.tasks.shutdown().await;
-        let _ = timeout(FLUSH_TIMEOUT, self.telemetry.flush()).await;
     }
 
     /// Completes if a listener or a background task panics, which a restart mends best.
@@ -178,13 +234,7 @@ impl Router {
 
     fn spawn_listeners(&mut self, inference: Listener, admin: Listener, config: &Config) {
         let (access, header_size) = (&self.credentials.access, config.connections.header_size);
-        self.tasks.spawn(inference.serve(inference::service(
-            self.dispatcher.clone(),
-            self.draining.clone(),
-            self.tenants().clone(),
-            &config.cors_origins,
-            header_size,
-        )));
+        self.tasks.spawn((self.serve_inference)(inference));
         let state = AdminState {
             scheduler: self.scheduler.clone(),
             dispatcher: self.dispatcher.clone(),
@@ -192,7 +242,7 @@ impl Router {
             registrations: self.registrations.clone(),
             sources: self.sources.clone(),
             pools: self.pools.clone(),
-            saves_changes: config.state_file.is_some() || config.share_state.is_some(),
+            saves_changes: self.saves_changes,
             draining: self.draining.clone(),
         };
         let guard = AdminGuard {
@@ -254,36 +304,4 @@ fn dispatch_config(
 
 fn is_loopback(address: SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
-}
-
-fn bind_listeners(
-    config: &Config,
-    tls: Option<&ServerTls>,
-) -> anyhow::Result<(Listener, Listener)> {
-    let inference = bind(config.listen, config.connections.clone(), tls, "--listen")?;
-    let connections = ConnectionConfig {
-        max: ADMIN_CONNECTIONS,
-        ..config.connections.clone()
-    };
-    let tls = tls.filter(|_| config.tls.admin);
-    let admin = bind(config.admin_listen, connections, tls, "--admin-listen")?;
-    Ok((inference, admin))
-}
-
-fn bind(
-    address: SocketAddr,
-    config: ConnectionConfig,
-    tls: Option<&ServerTls>,
-    flag: &str,
-) -> anyhow::Result<Listener> {
-    let bound = Listener::bind(address, config, tls.cloned()).map_err(|error| match error.kind() {
-        io::ErrorKind::AddrInUse => {
-            anyhow!("the port is already in use; stop what holds it, or choose another with {flag}")
-        }
-        io::ErrorKind::AddrNotAvailable => {
-            anyhow!("this machine has no such address; choose another with {flag}")
-        }
-        _ => error.into(),
-    });
-    bound.with_context(|| format!("cannot listen on {address}"))
 }

@@ -7,5 +7,8 @@ mod listener;
 mod request_limits;
 
 pub use access::{Access, KeySet, SharedAccess};
-pub use listener::{ConnectionConfig, ConnectionLimit, Listener, ServerTls};
+pub use listener::{
+    Briefing, ConnectionConfig, ConnectionLimit, Inheritance, Listener, Offer, Predecessor,
+    ServerTls, Successor, Taken,
+};
 pub use request_limits::RequestLimits;

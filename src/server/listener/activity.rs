@@ -79,6 +79,23 @@ impl Activity {
         self.state.lock().requests > 0
     }
 
+    pub fn is_multiplexed(&self) -> bool {
+        self.state.lock().multiplexed
+    }
+
+    /// Completes when the connection has had no request for `span`, counted from now at the earliest.
+    pub async fn unused_for(&self, span: Duration) {
+        let mut left = span;
+        while !left.is_zero() {
+            sleep(left).await;
+            let state = self.state.lock();
+            left = match state.requests {
+                0 => span.saturating_sub(state.wait.1.elapsed()),
+                _ => span,
+            };
+        }
+    }
+
     /// Completes when the client has taken too long.
     ///
     /// It never sleeps longer than the shortest time-out. A wait that begins meanwhile therefore
@@ -163,6 +180,18 @@ mod tests {
             };
             assert_eq!(outcome(second_request).await, expected);
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_is_unused_only_from_the_end_of_its_last_request() {
+        let (activity, start) = (Activity::new(&ConnectionConfig::default()), Instant::now());
+        activity.request_began(false);
+        let stream = async {
+            pass(29).await;
+            activity.request_ended();
+        };
+        tokio::join!(activity.unused_for(Duration::from_secs(10)), stream);
+        assert_eq!(start.elapsed().as_secs(), 39);
     }
 
     #[tokio::test(start_paused = true)]

@@ -1,6 +1,6 @@
 //! One client connection, from the accept to the close.
 
-use std::{convert::Infallible, pin::pin, sync::Arc};
+use std::{convert::Infallible, future::poll_fn, pin::pin, sync::Arc, task::Poll, time::Duration};
 
 use bytes::Bytes;
 use futures_util::TryFutureExt;
@@ -24,6 +24,8 @@ use super::{
 /// Bounds what one connection buffers in each direction, and so what a slow reader can hold.
 const BUFFER_BYTES: usize = 64 << 10;
 const STREAMS_PER_CONNECTION: u32 = 1024;
+/// How long a connection may stay idle once a successor has the port.
+const LAST_REQUEST_WITHIN: Duration = Duration::from_secs(10);
 
 /// A tower service that a listener can serve. It is cloned for each request.
 pub trait HttpService:
@@ -73,7 +75,7 @@ impl<S: HttpService> Connections<S> {
     }
 
     pub async fn serve(self: Arc<Self>, stream: TcpStream, permit: ConnectionPermit) {
-        let activity = Arc::new(Activity::new(&self.config));
+        let (permit, activity) = (Arc::new(permit), Arc::new(Activity::new(&self.config)));
         tokio::select! {
             biased;
             served = self.speak_http(stream, &permit, &activity) => {
@@ -93,7 +95,7 @@ impl<S: HttpService> Connections<S> {
     async fn speak_http(
         &self,
         stream: TcpStream,
-        permit: &ConnectionPermit,
+        permit: &Arc<ConnectionPermit>,
         activity: &Arc<Activity>,
     ) -> Result<(), BoxError> {
         let shutting_down = match permit.refusal {
@@ -102,8 +104,11 @@ impl<S: HttpService> Connections<S> {
         };
         let handshake =
             Socket::new(stream, activity.clone(), shutting_down).secure(self.tls.as_ref());
-        let Some(socket) = permit.closing.run_until_cancelled(handshake).await else {
-            return Ok(());
+        let mut time_to_close = pin!(time_to_close(permit, activity));
+        let socket = tokio::select! {
+            biased;
+            () = &mut time_to_close => return Ok(()),
+            socket = handshake => socket?,
         };
         let service = service_fn(|mut request: Request<Incoming>| {
             if let Some(refusal) = permit.refusal {
@@ -111,11 +116,11 @@ impl<S: HttpService> Connections<S> {
                 permit.closing.cancel();
             }
             let multiplexed = request.version() == Version::HTTP_2;
-            let is_last = permit.refusal.is_some() && !multiplexed;
+            let permit = permit.clone();
             let open = OpenRequest::new(activity.clone(), multiplexed);
             let reply = self.service.clone().oneshot(request);
             reply.map_ok(move |mut response| {
-                if is_last {
+                if !multiplexed && (permit.refusal.is_some() || permit.has_successor()) {
                     let close = HeaderValue::from_static("close");
                     response.headers_mut().insert(header::CONNECTION, close);
                 }
@@ -123,12 +128,29 @@ impl<S: HttpService> Connections<S> {
             })
         });
         let http = self.http(activity.clone());
-        let mut connection = pin!(http.serve_connection(TokioIo::new(socket?), service));
+        let mut connection = pin!(http.serve_connection(TokioIo::new(socket), service));
         tokio::select! {
             biased;
             served = connection.as_mut() => return served,
-            () = permit.closing.cancelled() => connection.as_mut().graceful_shutdown(),
+            () = time_to_close => connection.as_mut().graceful_shutdown(),
         }
         connection.await
+    }
+}
+
+/// Closing an idle HTTP/1 connection loses a request that is on its way. With a successor to go to,
+/// the client is rather told to leave in its next reply. HTTP/2 can say so at any time.
+async fn time_to_close(permit: &ConnectionPermit, activity: &Activity) {
+    permit.closing.cancelled().await;
+    // A new connection may yet turn out to be HTTP/2. Its first request wakes this very task.
+    let is_multiplexed = poll_fn(|_| match activity.is_multiplexed() {
+        true => Poll::Ready(()),
+        false => Poll::Pending,
+    });
+    if permit.has_successor() {
+        tokio::select! {
+            () = is_multiplexed => {}
+            () = activity.unused_for(LAST_REQUEST_WITHIN) => {}
+        }
     }
 }

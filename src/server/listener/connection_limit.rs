@@ -22,6 +22,7 @@ pub struct ConnectionLimit {
     admitted: Arc<Semaphore>,
     refused: Arc<Semaphore>,
     closing: CancellationToken,
+    succeeded: CancellationToken,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,11 +36,18 @@ pub struct ConnectionPermit {
     counted: OwnedSemaphorePermit,
     /// Once cancelled, the connection closes as soon as it is idle.
     pub closing: CancellationToken,
+    succeeded: CancellationToken,
     /// A refused connection gets one answer, and is then closed.
     pub refusal: Option<Refusal>,
 }
 
 impl ConnectionPermit {
+    /// Whether the client's next connection will reach a successor.
+    pub fn has_successor(&self) -> bool {
+        // In this order, since every connection shares the second lock.
+        self.closing.is_cancelled() && self.succeeded.is_cancelled()
+    }
+
     /// For a refused connection: completes when it has no request, and room is getting short.
     pub async fn must_give_way(&self, activity: &Activity) {
         loop {
@@ -59,6 +67,7 @@ impl ConnectionLimit {
             admitted: Arc::new(Semaphore::new(max as usize)),
             refused: Arc::new(Semaphore::new(MAX_REFUSED)),
             closing: CancellationToken::new(),
+            succeeded: CancellationToken::new(),
         }
     }
 
@@ -82,6 +91,7 @@ impl ConnectionLimit {
         ConnectionPermit {
             counted: counted.expect("the semaphores are never closed"),
             closing,
+            succeeded: self.succeeded.clone(),
             refusal,
         }
     }
@@ -89,6 +99,16 @@ impl ConnectionLimit {
     /// Admits no more, and closes each connection as soon as it is idle.
     pub fn close(&self) {
         self.closing.cancel();
+    }
+
+    /// Returns once the listener accepts no more. Each open connection may bring one more request.
+    pub async fn leave_to_successor(&self) {
+        self.succeeded.cancel();
+        self.closing.cancelled().await;
+    }
+
+    pub(super) async fn until_succeeded(&self) {
+        self.succeeded.cancelled().await;
     }
 
     pub async fn all_closed(&self) {

@@ -6,6 +6,7 @@ mod activity;
 mod config;
 mod connection;
 mod connection_limit;
+mod handover;
 mod socket;
 mod stream_stall;
 mod tracked;
@@ -14,7 +15,7 @@ use std::{fmt, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::{
     net::{TcpListener, TcpSocket},
-    task::JoinSet,
+    task::{JoinError, JoinSet},
     time::{Instant, sleep},
 };
 
@@ -23,6 +24,7 @@ pub use self::{
     config::ConnectionConfig,
     connection::HttpService,
     connection_limit::{ConnectionLimit, Refusal},
+    handover::{Briefing, Inheritance, Offer, Predecessor, Successor, Taken},
     socket::ServerTls,
 };
 
@@ -57,8 +59,17 @@ impl Listener {
         #[cfg(target_os = "linux")]
         let _ = socket2::SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_BYTES);
         socket.bind(address)?;
+        Self::adopt(socket.listen(BACKLOG)?.into_std()?, config, tls)
+    }
+
+    /// Takes a socket that listens already, and does not block.
+    pub fn adopt(
+        socket: std::net::TcpListener,
+        config: ConnectionConfig,
+        tls: Option<ServerTls>,
+    ) -> io::Result<Self> {
         Ok(Self {
-            socket: socket.listen(BACKLOG)?,
+            socket: TcpListener::from_std(socket)?,
             limit: ConnectionLimit::new(config.max),
             config,
             tls,
@@ -73,7 +84,8 @@ impl Listener {
         self.limit.clone()
     }
 
-    /// Serves for ever. Dropping the future closes the port and every connection.
+    /// Serves until a successor has the port and the last connection has closed. Dropping the future
+    /// closes the port and every connection.
     ///
     /// A request on a connection that was not admitted carries a `Refusal` as an extension.
     pub async fn serve(self, service: impl HttpService) {
@@ -94,11 +106,10 @@ impl Listener {
         loop {
             let stream = tokio::select! {
                 Some(ended) = tasks.join_next() => {
-                    if ended.is_err() {
-                        tracing::error!("a panic closed a client's connection");
-                    }
+                    report_panic(ended);
                     continue;
                 }
+                () = self.limit.until_succeeded() => break,
                 accepted = self.socket.accept() => accepted,
             };
             match stream {
@@ -120,5 +131,17 @@ impl Listener {
                 }
             }
         }
+        drop(self.socket);
+        // Only now, so that no connection that was accepted is refused.
+        self.limit.close();
+        while let Some(ended) = tasks.join_next().await {
+            report_panic(ended);
+        }
+    }
+}
+
+fn report_panic(ended: Result<(), JoinError>) {
+    if ended.is_err() {
+        tracing::error!("a panic closed a client's connection");
     }
 }

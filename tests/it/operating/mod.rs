@@ -13,3 +13,5 @@ mod start_up;
 mod tls;
 mod toy_server;
 mod unread_output;
+#[cfg(target_os = "linux")]
+mod upgrade;

@@ -285,3 +285,33 @@ async fn an_engine_behind_a_wrapper_has_time_to_stop_but_a_second_signal_kills_i
     assert_eq!(process.exit().await.code(), Some(1));
     eventually(async || held.iter().all(|file| file.try_lock_shared().is_ok())).await;
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_successor_takes_the_pools_while_the_old_router_still_drains() {
+    let site = hybrids("state_file = 'state.json'", "min = 1\nmax = 1");
+    let mut serve = site.command("serve");
+    let (router, mut old) = Remote::spawn(serve.arg("--set=shutdown.delay=1h")).await;
+    router.until_size("hybrid", 1).await;
+    let mut traffic = Traffic::through(&[router]);
+    // An upload that never ends keeps the old router from exiting.
+    let mut upload = std::net::TcpStream::connect(router.api.0).unwrap();
+    let head = format!("POST {CHAT} HTTP/1.1\r\ncontent-length: 9\r\n\r\n");
+    std::io::Write::write_all(&mut upload, head.as_bytes()).unwrap();
+    traffic.flows().await;
+
+    old.signal("TERM").await;
+    old.line_with("shutting down").await;
+    let mut serve = site.command("serve");
+    serve.arg(format!("--listen={}", router.api.0));
+    let _new = Remote::spawn(serve.arg(format!("--admin-listen={}", router.admin.0))).await;
+    old.line_with("a successor has taken over").await;
+
+    router.set_limits("hybrid", 2, 2).await;
+    router.until_size("hybrid", 2).await;
+    traffic.flows().await;
+    assert_eq!(site.launches().len(), 2);
+    drop(upload);
+    assert!(old.exit().await.success());
+    assert_eq!(site.running().len(), 2);
+}

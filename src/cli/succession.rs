@@ -1,0 +1,155 @@
+//! An upgrade on one host: when a successor starts to accept, and what the old router gives up.
+
+use std::{
+    convert::Infallible,
+    future::pending,
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+use tokio::{sync::watch, task::JoinSet, time::timeout};
+use tracing::{info, warn};
+
+use crate::{
+    discovery::Registrations,
+    dispatch::Dispatcher,
+    fleet::Address,
+    scale::Pools,
+    schedule::Scheduler,
+    server::{
+        Briefing, ConnectionConfig, ConnectionLimit, Listener, Offer, Predecessor, Successor, Taken,
+    },
+};
+
+/// A successor with another configuration may never serve all that the old router did.
+const CATCH_UP_WITHIN: Duration = Duration::from_secs(10);
+const SUCCESSOR_STARTS_WITHIN: Duration = Duration::from_secs(30);
+
+/// Returns when this router should start to accept. What it leaves in `tasks` ends with the old one.
+pub async fn take_over(
+    mut predecessor: Predecessor,
+    taken: Taken,
+    dispatcher: Dispatcher,
+    tasks: &mut JoinSet<()>,
+) {
+    info!("taking over from a router that is draining");
+    catch_up(dispatcher.scheduler(), &predecessor.briefing).await;
+    let callbacks = predecessor.briefing.callbacks;
+    dispatcher.pass_unknown_callbacks_to(
+        callbacks.and_then(|it| Address::new(false, &it.ip().to_string(), it.port()).ok()),
+    );
+    predecessor.relieve(taken).await;
+    tasks.spawn(async move {
+        predecessor.until_finished().await;
+        dispatcher.pass_unknown_callbacks_to(None);
+        info!("the old router has finished");
+    });
+}
+
+/// Waits for discovery and the first probes, so that a successor refuses nothing that the old
+/// router would have served.
+async fn catch_up(scheduler: &Scheduler, briefing: &Briefing) {
+    let missing = || {
+        let runnable = runnable_models(scheduler);
+        let wanted = briefing.runnable_models.iter();
+        Vec::from_iter(wanted.filter(|model| !runnable.contains(model)))
+    };
+    let mut changes = scheduler.changes();
+    let caught_up = async { while !missing().is_empty() && changes.changed().await.is_ok() {} };
+    if timeout(CATCH_UP_WITHIN, caught_up).await.is_err() {
+        warn!(models = ?missing(), "taking over without models that the old router serves");
+    }
+}
+
+fn runnable_models(scheduler: &Scheduler) -> Vec<String> {
+    let readiness = scheduler.readiness();
+    let runnable = readiness.models.iter().filter(|(_, model)| model.runnable);
+    runnable.map(|(name, _)| name.to_string()).collect()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Succession {
+    NoSuccessor,
+    Starting,
+    Done(Taken),
+}
+
+/// Serves the router's inference routes on any listener.
+pub type ServeInference = Arc<dyn Fn(Listener) -> BoxFuture<'static, ()> + Send + Sync>;
+
+/// What a draining router leaves to its successor.
+pub struct Estate {
+    /// None where the system cannot pass ports on.
+    pub offer: Option<Offer>,
+    pub clients: ConnectionLimit,
+    pub admin_clients: ConnectionLimit,
+    pub serve_inference: ServeInference,
+    pub scheduler: Scheduler,
+    pub registrations: Registrations,
+    /// None unless a later router can adopt their engines.
+    pub pools: Option<Pools>,
+}
+
+impl Estate {
+    /// Never completes, since a router finishes its work with or without a successor.
+    pub async fn hand_over(mut self, progress: watch::Sender<Succession>) -> Infallible {
+        let Some(offer) = self.offer.take() else {
+            return pending().await;
+        };
+        let mut tasks = JoinSet::new();
+        let (_successor, taken) = self.until_taken(offer, &progress, &mut tasks).await;
+        self.clients.leave_to_successor().await;
+        if taken == Taken::Both {
+            self.admin_clients.leave_to_successor().await;
+        }
+        progress.send_replace(Succession::Done(taken));
+        info!("a successor has taken over");
+        // This router sees no more traffic, and would shrink the pools under its successor.
+        if let Some(pools) = &self.pools {
+            pools.shut_down().await;
+        }
+        pending().await
+    }
+
+    async fn until_taken(
+        &self,
+        offer: Offer,
+        progress: &watch::Sender<Succession>,
+        tasks: &mut JoinSet<()>,
+    ) -> (Successor, Taken) {
+        let mut callbacks = None;
+        loop {
+            let mut successor = offer.next_successor().await;
+            progress.send_replace(Succession::Starting);
+            // The successor reads the file as soon as it has the sockets.
+            self.registrations.give_up_state_file().await;
+            callbacks = callbacks.or_else(|| self.listen_for_callbacks(tasks).ok());
+            let briefing = Briefing {
+                runnable_models: runnable_models(&self.scheduler),
+                callbacks,
+            };
+            info!("a successor is starting");
+            let handing_over = successor.hand_over(&offer, &briefing);
+            match timeout(SUCCESSOR_STARTS_WITHIN, handing_over).await {
+                Ok(Ok(taken)) => return (successor, taken),
+                Ok(Err(_)) => warn!("the successor exited before it took over"),
+                Err(_) => warn!("the successor did not take over in time"),
+            }
+            progress.send_replace(Succession::NoSuccessor);
+        }
+    }
+
+    /// A D calls back to the port that the successor takes, which passes the call on to here.
+    fn listen_for_callbacks(&self, tasks: &mut JoinSet<()>) -> io::Result<SocketAddr> {
+        let config = ConnectionConfig::default();
+        let listener = Listener::bind((Ipv4Addr::LOCALHOST, 0).into(), config, None)?;
+        // A closed listener refuses everything but callbacks.
+        listener.limit().close();
+        let address = listener.address()?;
+        tasks.spawn((self.serve_inference)(listener));
+        Ok(address)
+    }
+}
