@@ -107,7 +107,8 @@ impl Estate {
         }
         progress.send_replace(Succession::Done(taken));
         info!("a successor has taken over");
-        // This router sees no more traffic, and would shrink the pools under its successor.
+        // This router sees no more traffic, and would reshape the fleet under its successor.
+        self.scheduler.lead_role_moves(false);
         if let Some(pools) = &self.pools {
             pools.shut_down().await;
         }

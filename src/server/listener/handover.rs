@@ -39,7 +39,7 @@ use tokio::{
 use super::{ACCEPT_PAUSE, Listener};
 
 /// A successor may start before the router has acted on its signal.
-const ANSWER_WITHIN: Duration = Duration::from_secs(1);
+const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 const MAX_BRIEFING_BYTES: u64 = 16 << 20;
 /// The inference socket, the admin socket and the meeting point, in this order.
 const DESCRIPTORS: usize = 3;
