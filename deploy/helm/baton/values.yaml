@@ -13,13 +13,15 @@ replicas: 1
 discovery:
   # The release's namespace when empty.
   namespace: ""
-  # Narrows the Pods that carry roleLabel, as in "app=llama,track!=canary".
+  # The name of an InferencePool there. Its Pods are engines, and hybrids unless they carry roleLabel.
+  inferencePool: ""
+  # Narrows the Pods that carry roleLabel, or those of the pool, as in "app=llama,track!=canary".
   selector: ""
   roleLabel: baton/role
   # Values of roleLabel that are not a role's name, as in {engine: hybrid}.
   roles: {}
   groupLabel: baton/group
-  # For Pods without a baton/port annotation. When null: the port named http, or else 8000.
+  # For Pods without a baton/port annotation. When null: the pool's ports, or the port named http, or else 8000.
   port: null
 
 # More of baton.toml. The chart writes the [kubernetes], [shutdown] and [tls] tables itself.
@@ -57,6 +59,19 @@ service:
   type: ClusterIP
   port: 8800
   adminPort: 8801
+  annotations: {}
+
+# Puts the inference Service behind a Gateway. Needs the Gateway API's CRDs.
+httpRoute:
+  enabled: false
+  # Such as [{name: edge, namespace: gateways}].
+  parentRefs: []
+  hostnames: []
+  matches:
+    - path: {type: PathPrefix, value: /}
+  filters: []
+  # 0s lifts the gateway's limit on a whole request, which would cut long streams.
+  timeouts: {request: 0s}
   annotations: {}
 
 disruptionBudget:

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, num::NonZeroU16, path::PathBuf};
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de::Error};
 
 use crate::fleet::Role;
 
@@ -11,7 +11,10 @@ use crate::fleet::Role;
 pub struct KubernetesConfig {
     /// Baton's own namespace, or the kubeconfig's, when absent.
     pub namespace: Option<String>,
-    /// Narrows the Pods that carry `role_label`.
+    /// The name of an InferencePool, whose Pods are engines with or without `role_label`.
+    #[serde(deserialize_with = "object_name")]
+    pub inference_pool: Option<String>,
+    /// Narrows the Pods that carry `role_label`, or those of the pool.
     pub selector: Option<String>,
     pub role_label: String,
     /// Values of `role_label` that are not a role's name.
@@ -23,10 +26,23 @@ pub struct KubernetesConfig {
     pub kubeconfig: Option<PathBuf>,
 }
 
+/// It goes into a field selector, where other characters have a meaning.
+fn object_name<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    let name = String::deserialize(from)?;
+    let is_allowed = |letter| matches!(letter, 'a'..='z' | '0'..='9' | '-' | '.');
+    if name.is_empty() || !name.chars().all(is_allowed) {
+        return Err(D::Error::custom(format!(
+            "bad name {name:?}: expected lower-case letters, digits, - and ., without a namespace"
+        )));
+    }
+    Ok(Some(name))
+}
+
 impl Default for KubernetesConfig {
     fn default() -> Self {
         Self {
             namespace: None,
+            inference_pool: None,
             selector: None,
             role_label: "baton/role".into(),
             roles: BTreeMap::new(),

@@ -2,6 +2,10 @@
 
 mod config;
 #[cfg(feature = "kubernetes")]
+mod explain;
+#[cfg(feature = "kubernetes")]
+mod inference_pool;
+#[cfg(feature = "kubernetes")]
 mod pod;
 #[cfg(feature = "kubernetes")]
 mod watch;

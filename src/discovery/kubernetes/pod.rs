@@ -6,28 +6,48 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 
-use super::config::KubernetesConfig;
-use crate::discovery::discovered::{DEFAULT_PORT, DiscoveredEngine};
+use super::{config::KubernetesConfig, inference_pool::InferencePool};
+use crate::{
+    discovery::discovered::{DEFAULT_PORT, DiscoveredEngine},
+    fleet::Role,
+};
 
 /// Best first: in a Pod of llm-d, any port but `modelserver` may be the routing sidecar's.
 const PORT_NAMES: [&str; 2] = ["modelserver", "http"];
 const SGLANG_BOOTSTRAP_PORT: &str = "sglang.ai/bootstrap-port";
+/// Names those of its pool's ports on which a Pod serves.
+const ACTIVE_PORTS: &str = "inference.networking.k8s.io/active-ports";
 
 /// None for a Pod that is no engine.
-pub(super) fn read_pod(pod: &Pod, config: &KubernetesConfig) -> Option<DiscoveredEngine> {
+pub(super) fn read_pod(
+    pod: &Pod,
+    config: &KubernetesConfig,
+    pool: Option<&InferencePool>,
+) -> Option<DiscoveredEngine> {
     let id = pod.metadata.name.as_ref()?.parse().ok()?;
-    let written = pod.labels().get(&config.role_label)?;
-    let role = match config
-        .roles
-        .get(written)
-        .map_or_else(|| written.parse(), |&role| Ok(role))
-    {
+    let role = match pod.labels().get(&config.role_label) {
+        Some(written) => {
+            (config.roles.get(written)).map_or_else(|| written.parse(), |&role| Ok(role))
+        }
+        // A pool has no notion of roles.
+        None => Ok(pool.map(|_| Role::Hybrid)?),
+    };
+    let role = match role {
         Ok(role) => role,
         Err(error) => return Some(DiscoveredEngine::invalid(id, None, error)),
     };
+    let has_own_port = config.port.is_some()
+        || tag(pod, config, "port").is_some_and(|port| !port.trim().is_empty());
+    let pool_ports = pool
+        .filter(|_| !has_own_port)
+        .map(|pool| active_ports(pod, pool));
     Some(match serving_ip(pod) {
+        Ok(_) if pool_ports.as_deref() == Some("") => {
+            let reason = format!("{ACTIVE_PORTS} names none of the pool's ports");
+            DiscoveredEngine::idle(id, Some(role), "not_ready", Some(reason))
+        }
         Ok(ip) => DiscoveredEngine::running(id, role, ip, port(pod, config), |name| {
-            tag(pod, config, name)
+            (pool_ports.as_deref().filter(|_| name == "port")).or_else(|| tag(pod, config, name))
         }),
         Err(phase) => DiscoveredEngine {
             killed_at: (pod.metadata.deletion_timestamp.as_ref()).map(|at| at.0.into()),
@@ -96,6 +116,15 @@ fn tag<'a>(pod: &'a Pod, config: &KubernetesConfig, name: &str) -> Option<&'a st
     found.map(String::as_str)
 }
 
+/// As a `port` tag would list them.
+fn active_ports(pod: &Pod, pool: &InferencePool) -> String {
+    let active = pod.annotations().get(ACTIVE_PORTS);
+    let is_active =
+        |port: &String| active.is_none_or(|list| list.split(',').any(|it| it.trim() == port));
+    let ports = pool.ports.iter().map(ToString::to_string);
+    Vec::from_iter(ports.filter(is_active)).join(",")
+}
+
 fn port(pod: &Pod, config: &KubernetesConfig) -> u16 {
     let containers = || pod.spec.iter().flat_map(|spec| &spec.containers);
     let named = PORT_NAMES.into_iter().find_map(|name| {
@@ -115,7 +144,10 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::fleet::Role;
+
+    fn read_pod(pod: &Pod, config: &KubernetesConfig) -> Option<DiscoveredEngine> {
+        super::read_pod(pod, config, None)
+    }
 
     /// A ready P, with the top-level fields of `metadata` and `status` replaced.
     fn pod(metadata: Value, status: Value) -> Pod {
@@ -150,6 +182,26 @@ mod tests {
             url(&plain, &KubernetesConfig::default()),
             "http://10.0.0.7:8200"
         );
+    }
+
+    #[test]
+    fn a_pools_pod_serves_on_its_active_ports_unless_it_names_its_own() {
+        let pool = InferencePool {
+            selector: "app=llama".into(),
+            ports: vec![8000, 8001, 8002],
+        };
+        for (annotations, expected) in [
+            (json!({}), vec![8000, 8001, 8002]),
+            (json!({ACTIVE_PORTS: "8002, 8000,9,x"}), vec![8000, 8002]),
+            (json!({ACTIVE_PORTS: ""}), vec![]),
+            (json!({"baton/port": "8200"}), vec![8200]),
+        ] {
+            let pod = pod(json!({"labels": {}, "annotations": annotations}), json!({}));
+            let engine = super::read_pod(&pod, &KubernetesConfig::default(), Some(&pool)).unwrap();
+            let endpoints = engine.spec.iter().flat_map(|spec| &spec.endpoints);
+            assert_eq!(Vec::from_iter(endpoints.map(|it| it.url.port())), expected);
+            assert_eq!(engine.role, Some(Role::Hybrid));
+        }
     }
 
     #[test]

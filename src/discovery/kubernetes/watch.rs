@@ -1,6 +1,8 @@
 //! Following the API server: a full listing, then its changes, and a new listing after any error.
 
-use std::{collections::BTreeMap, convert::Infallible, env, pin::pin, time::Duration};
+use std::{
+    collections::BTreeMap, convert::Infallible, env, future::pending, pin::pin, time::Duration,
+};
 
 use anyhow::{Context, anyhow};
 use futures_util::StreamExt;
@@ -14,6 +16,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     config::KubernetesConfig,
+    explain::explain,
+    inference_pool::{InferencePool, PoolWatch},
     pod::{ReadySince, read_pod, ready_since},
 };
 use crate::{
@@ -51,15 +55,50 @@ async fn follow(
     scheduler: &Scheduler,
     sources: &Sources,
 ) -> anyhow::Result<Infallible> {
-    let selector = match config.selector.as_deref().map(str::trim) {
-        None | Some("") => config.role_label.clone(),
-        Some(selector) => format!("{},{selector}", config.role_label),
-    };
-    let options = watcher::Config::default()
-        .labels(&selector)
-        .timeout(TIMEOUT_SECS);
     let (client, namespace) = connect_to_cluster(config).await?;
-    let api = Api::<Pod>::namespaced(client, &namespace);
+    let api = Api::<Pod>::namespaced(client.clone(), &namespace);
+    let Some(name) = &config.inference_pool else {
+        return follow_pods(api, None, config, scheduler, sources).await;
+    };
+    let mut watch = PoolWatch::new(client, &namespace, name, watch_options());
+    let mut pool = (timeout(TIMEOUT, watch.next_change()).await).with_context(|| {
+        format!("the API server did not list the InferencePool within {TIMEOUT:?}")
+    })??;
+    loop {
+        let members = async {
+            let Some(pool) = &pool else {
+                sources.publish(scheduler, Source::Kubernetes, Vec::new());
+                let problem =
+                    format!("there is no InferencePool {name:?} in the namespace {namespace:?}");
+                sources.failed(Source::Kubernetes.name(), problem);
+                return pending().await;
+            };
+            follow_pods(api.clone(), Some(pool), config, scheduler, sources).await
+        };
+        // The old members stay until the new ones have been listed.
+        pool = tokio::select! {
+            failure = members => return failure,
+            changed = watch.next_change() => changed?,
+        };
+    }
+}
+
+fn watch_options() -> watcher::Config {
+    watcher::Config::default().timeout(TIMEOUT_SECS)
+}
+
+async fn follow_pods(
+    api: Api<Pod>,
+    pool: Option<&InferencePool>,
+    config: &KubernetesConfig,
+    scheduler: &Scheduler,
+    sources: &Sources,
+) -> anyhow::Result<Infallible> {
+    let engines = pool.map_or(&config.role_label, |pool| &pool.selector);
+    let options = match config.selector.as_deref().map(str::trim) {
+        None | Some("") => watch_options().labels(engines),
+        Some(selector) => watch_options().labels(&format!("{engines},{selector}")),
+    };
     let mut steps = pin!(watcher(api, options).ready_chunks(EVENTS_PER_STEP));
     let mut pods = Pods::default();
     loop {
@@ -70,7 +109,7 @@ async fn follow(
         };
         let outcome = step
             .into_iter()
-            .try_for_each(|event| event.map(|event| pods.apply(event, config)));
+            .try_for_each(|event| event.map(|event| pods.apply(event, config, pool)));
         if pods.is_complete {
             sources.publish(scheduler, Source::Kubernetes, pods.engines());
         }
@@ -109,25 +148,6 @@ async fn open(file: Result<Kubeconfig, KubeconfigError>) -> anyhow::Result<Confi
     Ok(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?)
 }
 
-fn explain(error: watcher::Error) -> anyhow::Error {
-    use watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
-    match error {
-        InitialListFailed(kube::Error::Api(status))
-        | WatchStartFailed(kube::Error::Api(status))
-        | WatchError(status) => {
-            anyhow!(
-                "the API server answered {}: {}",
-                status.code,
-                status.message
-            )
-        }
-        other => anyhow!(
-            "cannot reach the API server: {}",
-            anyhow::Error::from(other).root_cause()
-        ),
-    }
-}
-
 /// The engines among the selected Pods, by name.
 #[derive(Default)]
 struct Pods {
@@ -137,14 +157,19 @@ struct Pods {
 }
 
 impl Pods {
-    fn apply(&mut self, event: Event<Pod>, config: &KubernetesConfig) {
+    fn apply(
+        &mut self,
+        event: Event<Pod>,
+        config: &KubernetesConfig,
+        pool: Option<&InferencePool>,
+    ) {
         match event {
             Event::Init => *self = Self::default(),
             Event::InitDone => self.is_complete = true,
             Event::Delete(pod) => drop(self.engines.remove(&pod.name_any())),
             Event::InitApply(pod) | Event::Apply(pod) => {
                 self.engines.remove(&pod.name_any());
-                let engine = read_pod(&pod, config)
+                let engine = read_pod(&pod, config, pool)
                     .map(|engine| (pod.name_any(), (ready_since(&pod), engine)));
                 self.engines.extend(engine);
             }

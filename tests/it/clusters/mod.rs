@@ -3,6 +3,8 @@
 #[cfg(feature = "kubernetes")]
 mod chart;
 #[cfg(feature = "kubernetes")]
+mod gateway;
+#[cfg(feature = "kubernetes")]
 mod pods;
 #[cfg(feature = "kubernetes")]
 mod pods_pools;

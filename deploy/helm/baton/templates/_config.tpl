@@ -9,6 +9,9 @@ group_label = {{ .groupLabel | quote }}
 {{- range $value, $role := .roles }}
 roles.{{ $value | quote }} = {{ $role | quote }}
 {{- end }}
+{{- with .inferencePool }}
+inference_pool = {{ quote . }}
+{{- end }}
 {{- with .port }}
 port = {{ int . }}
 {{- end }}

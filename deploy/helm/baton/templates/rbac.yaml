@@ -12,6 +12,12 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  {{- with .Values.discovery.inferencePool }}
+  - apiGroups: [inference.networking.k8s.io]
+    resources: [inferencepools]
+    resourceNames: [{{ quote . }}]
+    verbs: [list, watch]
+  {{- end }}
   {{- $patchesPods := false }}
   {{- range .Values.pools.workloads }}
   {{- $kind := splitList "/" . | first | lower }}
