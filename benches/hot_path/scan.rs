@@ -8,19 +8,21 @@ use baton::internals::{
 };
 use bytes::Bytes;
 use criterion::{BenchmarkId, Criterion, Throughput};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-/// A chat of about `size` bytes in ten messages, made of repeats of `line`.
+/// A chat of about `size` bytes, made of repeats of `line`, which is written as in JSON. It has ten
+/// messages, or 2,000 from a megabyte on.
 fn chat(line: &str, size: usize) -> Bytes {
-    let message = json!({"role": "user", "content": line.repeat(size / 10 / line.len())});
-    json!({"model": "m", "messages": vec![message; 10], "max_tokens": 64, "stream": true})
-        .to_string()
-        .into()
+    let count = if size < 1_000_000 { 10 } else { 2000 };
+    let text = line.repeat(size / count / line.len());
+    let messages = vec![format!(r#"{{"role":"user","content":"{text}"}}"#); count].join(",");
+    format!(r#"{{"model":"m","messages":[{messages}],"max_tokens":64,"stream":true}}"#).into()
 }
 
 pub fn benches(criterion: &mut Criterion) {
     const PROSE: &str = "The ship left the harbour at dawn, with all hands. ";
-    const CODE: &str = "    if name == \"baton\":\n        return path\n";
+    const CODE: &str = r#"    if name == \"baton\":\n        return path\n"#;
+    const ESCAPED_CHINESE: &str = r"\u8239\u5728\u9ece\u660e\u65f6\u5206\u3002";
     const CHINESE: &str = "船在黎明时分离开了港口。";
 
     let overrides = Edits::default()
@@ -32,7 +34,9 @@ pub fn benches(criterion: &mut Criterion) {
         ("prose", PROSE, 48_000),
         ("prose", PROSE, 480_000),
         ("code", CODE, 48_000),
+        ("code", CODE, 3_000_000),
         ("chinese", CHINESE, 48_000),
+        ("escaped-chinese", ESCAPED_CHINESE, 48_000),
     ] {
         let body = chat(line, size);
         group.throughput(Throughput::Bytes(body.len() as u64));

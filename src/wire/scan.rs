@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::runs::{integer_run, plain_run};
+use super::runs::{escape_length, escaped_run, integer_run, plain_run};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum JsonError {
@@ -177,13 +177,9 @@ impl<'a> Cursor<'a> {
             if self.peek() != Some(b'\\') {
                 return Err(self.expected("a closing quote or an escaped control character"));
             }
-            while self.peek() == Some(b'\\') {
-                self.at += match self.text[self.at + 1..] {
-                    [b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                    [b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(u8::is_ascii_hexdigit) => 6,
-                    _ => return Err(self.expected("a valid escape")),
-                };
-            }
+            let escape = escape_length(&self.text[self.at + 1..]);
+            self.at += 1 + escape.ok_or_else(|| self.expected("a valid escape"))?;
+            self.at += escaped_run(&self.text[self.at..]);
         }
     }
 
