@@ -12,29 +12,34 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// About a million tokens. Text beyond is not indexed.
-const MAX_BLOCKS: usize = 1024;
+const MAX_BLOCKS: usize = 200;
+/// From here on, which is 512 KiB, a miss of one block is small beside the match before it.
+const FIRST_DEEP_BLOCK: usize = 144;
 pub const MAX_BYTES: usize = block_start(MAX_BLOCKS);
 /// About 16 tokens, the smallest block that engines cache.
 const LEAST_CACHED_BYTES: usize = 64;
 /// About 8,000 tokens of answer and question.
 const ANSWER_REACH: usize = 32 << 10;
 
-/// Eight blocks of 256 bytes, then four of each larger size, up to 4 KiB.
+/// Eight blocks of 256 bytes, then four of each larger size, up to 4 KiB. Deep blocks have 64 KiB.
 const fn block_start(block: usize) -> usize {
     match block {
         0..8 => block * 256,
         8..20 => (4 + block % 4) << (7 + block / 4),
-        _ => (block - 16) * 4096,
+        20..FIRST_DEEP_BLOCK => (block - 16) * 4096,
+        _ => (block - FIRST_DEEP_BLOCK + 8) << 16,
     }
 }
 
-/// Where in a block's `text` a tail may end: at each step, and wherever a message could.
+/// Where in a block's `text` a tail may end: at each step, and wherever a message could, unless the
+/// block is deep.
 fn tail_ends(block: usize, text: &[u8]) -> impl Iterator<Item = usize> {
     let start = block_start(block);
     let step = ((block_start(block + 1) - start) / 32).max(LEAST_CACHED_BYTES);
     let next = move |&from: &usize| {
         let next_step = (from / step + 1) * step;
-        let brace = memchr(b'}', &text[from..next_step.min(text.len())]);
+        let brace = memchr(b'}', &text[from..next_step.min(text.len())])
+            .filter(|_| block < FIRST_DEEP_BLOCK);
         Some(brace.map_or(next_step, |at| from + at + 1)).filter(|&end| end <= text.len())
     };
     successors(next(&0), next).filter(move |end| start + end >= LEAST_CACHED_BYTES)
@@ -188,11 +193,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn blocks_never_shrink_and_stop_growing_at_four_kibibytes() {
-        let sizes =
-            Vec::from_iter((0..40).map(|block| block_start(block + 1) - block_start(block)));
+    fn blocks_never_shrink_and_are_large_only_after_half_a_mebibyte() {
+        let sizes = Vec::from_iter(
+            (0..MAX_BLOCKS).map(|block| block_start(block + 1) - block_start(block)),
+        );
         assert!(sizes.is_sorted());
-        assert_eq!((sizes[0], sizes[39]), (256, 4096));
+        assert_eq!((sizes[0], sizes[FIRST_DEEP_BLOCK - 1]), (256, 4096));
+        assert_eq!(
+            (block_start(FIRST_DEEP_BLOCK), MAX_BYTES),
+            (512 << 10, 4 << 20)
+        );
     }
 
     #[test]
