@@ -1,166 +1,195 @@
-//! A request's whole life in the scheduler: hashing, select and allocate, and every release.
+//! A request's time under the scheduler's lock: select and allocate, the queue, and every release.
 
-use std::{collections::VecDeque, sync::Arc, time::Instant};
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use baton::internals::{
     fleet::{Address, HealthConfig, InstanceSpec, Probe, Registry, Role, Source},
     protocol::{PromptPart, Protocol, Usage},
     schedule::{
-        Admission, Demand, Legs, Placement, Policy, Prompt, Scheduler, SchedulerConfig, Settings,
+        Admission, Demand, Legs, Placement, Policy, Scheduler, SchedulerConfig, Settings, Split,
+        TenantShare, Ticket,
     },
 };
-use criterion::{BenchmarkId, Criterion};
-use futures_util::FutureExt;
+use criterion::Criterion;
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 
-const MODEL: &str = "m";
-const FLEET_SIZES: [usize; 3] = [8, 100, 1000];
 const SYSTEM_PROMPT_BYTES: usize = 2048;
 
-/// Two P for each D, with a stream of prompts that share only a system prompt. That is the costly
-/// case: every P matches, and every placement adds blocks to the index and evicts others.
+/// Two P for each D, with prompts that share only a system prompt. That is the costly case: every P
+/// matches, and every placement adds blocks to the index and evicts others.
+#[derive(Clone, Copy)]
+struct Scenario {
+    policy: Policy,
+    split: Split,
+    endpoints: usize,
+    /// With any, each endpoint takes one request at a time.
+    waiting: usize,
+    tenants: usize,
+    models: usize,
+    prompt_bytes: usize,
+}
+
+const USUAL: Scenario = Scenario {
+    policy: Policy::CacheAware,
+    split: Split::Always,
+    endpoints: 100,
+    waiting: 0,
+    tenants: 1,
+    models: 1,
+    prompt_bytes: 48_000,
+};
+
 struct Fleet {
     scheduler: Scheduler,
-    model: Arc<str>,
+    models: Vec<Arc<str>>,
+    tenants: Vec<Arc<TenantShare>>,
     text: Vec<u8>,
-    sent: u64,
+    sent: usize,
+    running: VecDeque<Placement>,
+    waiting: FuturesUnordered<Ticket>,
+}
+
+fn registry(endpoints: usize, models: &[Arc<str>]) -> Registry {
+    let mut registry = Registry::new(HealthConfig::default(), Some(Protocol::VllmNixl));
+    for number in 0..endpoints {
+        let role = [Role::Prefill, Role::Prefill, Role::Decode][number % 3];
+        let id = format!("{role}-{number}");
+        let address = Address::new(false, &id, 8000).unwrap();
+        let mut spec = InstanceSpec::new(id.parse().unwrap(), role, vec![address.clone().into()]);
+        spec.models = models.to_vec();
+        registry.register(spec, Source::Config).unwrap();
+        registry.probed(&id, &address, &Probe::Passed, Instant::now());
+    }
+    registry
 }
 
 impl Fleet {
-    fn new(endpoints: usize, settings: Settings, prompt_bytes: usize) -> Self {
-        let mut registry = Registry::new(HealthConfig::default(), Some(Protocol::VllmNixl));
-        for number in 0..endpoints {
-            let role = if number % 3 == 2 {
-                Role::Decode
-            } else {
-                Role::Prefill
-            };
-            let id = format!("{role}-{number}");
-            let address = Address::new(false, &id, 8000).unwrap();
-            let mut spec =
-                InstanceSpec::new(id.parse().unwrap(), role, vec![address.clone().into()]);
-            spec.models.push(MODEL.into());
-            registry.register(spec, Source::Config).unwrap();
-            registry.probed(&id, &address, &Probe::Passed, Instant::now());
-        }
+    fn new(scenario: Scenario) -> Self {
+        let models = Vec::from_iter((0..scenario.models).map(|it| format!("m{it}").into()));
+        let tenant = |number| {
+            Arc::new(TenantShare {
+                name: format!("t{number}").into(),
+                weight: 1.0,
+                ttft_target: None,
+            })
+        };
+        let settings = Settings {
+            policy: scenario.policy,
+            prefill_decode_split: scenario.split,
+            batch_cap: (scenario.waiting > 0).then_some(1),
+            ..Settings::default()
+        };
         let config = SchedulerConfig {
             settings,
             ..SchedulerConfig::default()
         };
-        let scheduler = Scheduler::new(registry, config, Arc::new(Instant::now), 0);
-        Self {
-            scheduler,
-            model: MODEL.into(),
-            text: vec![b'a'; prompt_bytes],
+        let registry = registry(scenario.endpoints, &models);
+        let mut fleet = Self {
+            scheduler: Scheduler::new(registry, config, Arc::new(Instant::now), 0),
+            models,
+            tenants: (0..scenario.tenants).map(tenant).collect(),
+            text: vec![b'a'; scenario.prompt_bytes],
             sent: 0,
+            running: VecDeque::new(),
+            waiting: FuturesUnordered::new(),
+        };
+        for _ in 0..scenario.endpoints / 3 + scenario.waiting {
+            fleet.submit();
         }
+        fleet
     }
 
-    fn next_prompt(&mut self) -> Prompt {
+    /// Hashes the prompt, which takes no lock.
+    fn next_demand(&mut self) -> Demand {
         self.sent += 1;
         self.text[SYSTEM_PROMPT_BYTES..][..8].copy_from_slice(&self.sent.to_le_bytes());
-        self.scheduler
-            .prompt(MODEL, &[], &[PromptPart::Text(&self.text)])
-    }
-
-    fn submit_next(&mut self) -> Admission {
-        let demand = Demand::new(self.model.clone(), self.next_prompt(), Instant::now());
-        self.scheduler.submit(demand).unwrap()
-    }
-}
-
-/// The oldest request that has been placed. Those that still wait keep their order.
-fn take_placed(open: &mut VecDeque<Admission>) -> Placement {
-    for at in 0.. {
-        if let Admission::Queued(ticket) = &mut open[at] {
-            let Some(answer) = ticket.now_or_never() else {
-                continue;
-            };
-            open[at] = Admission::Placed(answer.unwrap());
-        }
-        if let Some(Admission::Placed(placement)) = open.remove(at) {
-            return placement;
+        let model = self.models[self.sent % self.models.len()].clone();
+        let prompt = (self.scheduler).prompt(&model, &[], &[PromptPart::Text(&self.text)]);
+        Demand {
+            tenant: Some(self.tenants[self.sent % self.tenants.len()].clone()),
+            ..Demand::new(model, prompt, Instant::now())
         }
     }
-    unreachable!("some request is always running")
+
+    fn submit(&mut self) -> Duration {
+        let (demand, started) = (self.next_demand(), Instant::now());
+        let admission = self.scheduler.submit(demand).unwrap();
+        let taken = started.elapsed();
+        match admission {
+            Admission::Placed(placement) => self.running.push_back(placement),
+            Admission::Queued(ticket) => self.waiting.push(ticket),
+        }
+        taken
+    }
+
+    fn end_oldest(&mut self) -> Duration {
+        while let Some(Some(placed)) = self.waiting.next().now_or_never() {
+            self.running.push_back(placed.unwrap());
+        }
+        let oldest = self.running.pop_front().expect("some request always runs");
+        let (mut first, decode) = match oldest.legs {
+            Legs::Alone(lease) => (lease, None),
+            Legs::Pair {
+                prefill, decode, ..
+            } => (prefill, Some(decode)),
+        };
+        let started = Instant::now();
+        first.prefilled(Usage::default());
+        first.served(Usage::default());
+        if let Some(mut decode) = decode {
+            decode.prefilled(Usage::default());
+            decode.served(Usage::default());
+        }
+        started.elapsed()
+    }
 }
 
-fn serve(placement: Placement) {
-    let Legs::Pair {
-        mut prefill,
-        decode,
-        ..
-    } = placement.legs
-    else {
-        panic!("the fleet has only pairs");
-    };
-    prefill.prefilled(Usage::default());
-    prefill.served(Usage::default());
-    decode.served(Usage::default());
-}
-
-/// Keeps `in_flight` requests open, and ends the oldest for each new one.
-fn steady_flow(
-    criterion: &mut Criterion,
-    id: (&str, BenchmarkId),
-    fleet: impl Fn() -> Fleet,
-    in_flight: usize,
-) {
-    let mut state = None;
-    criterion
-        .benchmark_group(id.0)
-        .bench_function(id.1, |bencher| {
-            let (fleet, open) = state.get_or_insert_with(|| {
-                let mut fleet = fleet();
-                let open = VecDeque::from_iter((0..in_flight).map(|_| fleet.submit_next()));
-                (fleet, open)
-            });
-            bencher.iter(|| {
-                serve(take_placed(open));
-                open.push_back(fleet.submit_next());
-            });
+fn steady_flow(criterion: &mut Criterion, name: &str, change: impl FnOnce(&mut Scenario)) {
+    let (mut scenario, mut fleet) = (USUAL, None);
+    change(&mut scenario);
+    criterion.bench_function(&format!("lock/{name}"), |bencher| {
+        let fleet = fleet.get_or_insert_with(|| Fleet::new(scenario));
+        bencher.iter_custom(|count| {
+            (0..count)
+                .map(|_| fleet.end_oldest() + fleet.submit())
+                .sum()
         });
+    });
 }
 
 pub fn benches(criterion: &mut Criterion) {
-    for policy in Policy::ALL {
-        for endpoints in FLEET_SIZES {
-            let id = ("decision/48KB", BenchmarkId::new(policy.name(), endpoints));
-            let settings = Settings {
-                policy,
-                ..Settings::default()
-            };
-            steady_flow(
-                criterion,
-                id,
-                || Fleet::new(endpoints, settings.clone(), 48_000),
-                endpoints / 2,
-            );
+    for endpoints in [8, 100, 1000] {
+        for policy in Policy::ALL {
+            let name = format!("{policy}/{endpoints}");
+            steady_flow(criterion, &name, |it| {
+                (it.policy, it.endpoints) = (policy, endpoints)
+            });
         }
     }
-
-    let id = ("decision/480KB", BenchmarkId::new("cache-aware", 100));
-    steady_flow(
-        criterion,
-        id,
-        || Fleet::new(100, Settings::default(), 480_000),
-        50,
-    );
-
-    for waiting in [40, 4000] {
-        let id = ("decision/48KB", BenchmarkId::new("queued", waiting));
-        let settings = Settings {
-            batch_cap: Some(1),
-            ..Settings::default()
-        };
-        steady_flow(
-            criterion,
-            id,
-            || Fleet::new(100, settings.clone(), 48_000),
-            33 + waiting,
-        );
+    for endpoints in [100, 1000] {
+        let name = format!("4000-waiting/{endpoints}");
+        steady_flow(criterion, &name, |it| {
+            (it.waiting, it.endpoints) = (4000, endpoints)
+        });
     }
+    steady_flow(criterion, "elastic/1000", |it| {
+        (it.split, it.endpoints) = (Split::Elastic, 1000)
+    });
+    steady_flow(criterion, "1000-tenants", |it| {
+        (it.waiting, it.tenants) = (4000, 1000)
+    });
+    steady_flow(criterion, "200-adapters", |it| {
+        (it.waiting, it.models) = (4000, 200)
+    });
+    steady_flow(criterion, "3MB-prompt", |it| it.prompt_bytes = 3_000_000);
+    steady_flow(criterion, "all-but-the-prompt", |it| {
+        (it.endpoints, it.waiting, it.tenants, it.models) = (1000, 4000, 1000, 200);
+    });
 
-    // The only part of a decision that runs outside the lock.
-    let mut fleet = Fleet::new(8, Settings::default(), 48_000);
-    criterion.bench_function("hash/48KB", |bencher| bencher.iter(|| fleet.next_prompt()));
+    let mut fleet = Fleet::new(USUAL);
+    criterion.bench_function("hash/48KB", |bencher| bencher.iter(|| fleet.next_demand()));
 }

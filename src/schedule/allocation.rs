@@ -255,7 +255,8 @@ impl Allocation {
         self.learn_token_rates(state, usage);
         let done = mem::take(&mut self.prompt_tokens);
         state.registry.change_load(key, |load| load.tokens -= done);
-        state.may_have_room |= done > 0 || !state.loads[key].line.is_empty();
+        state.openings.note(key.slot());
+        state.openings.is_news |= done > 0 || !state.loads[key].line.is_empty();
     }
 
     /// Releases all that is left.
@@ -279,7 +280,8 @@ impl Allocation {
         }
         load.evicting -= usize::from(self.evicts_sessions);
         load.handed_off -= u64::from(self.hands_off && !self.is_prefilling());
-        state.may_have_room |=
+        state.openings.note(key.slot());
+        state.openings.is_news |=
             self.is_prefilling() || !load.line.is_empty() || state.settings.has_caps();
         if has_served {
             let streamed = self

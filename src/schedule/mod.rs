@@ -18,6 +18,7 @@ mod demand;
 mod lease;
 mod load;
 mod lock;
+mod openings;
 mod order;
 mod origin;
 mod pools;

@@ -51,7 +51,7 @@ impl Scheduler {
             state.affinity.index.end_graces(state.time.now);
             state.sample_sizes();
             move_roles(state);
-            state.may_have_room = true;
+            state.openings.note_anywhere();
             queue.forget_idle_tenants(state.time.now);
         });
     }

@@ -39,7 +39,7 @@ impl Scheduler {
                     load.backlog.set_peer_work(work, now);
                 }
             }
-            state.may_have_room = true;
+            state.openings.is_news = true;
         });
     }
 

@@ -14,6 +14,7 @@ use super::{
     balance::Balances,
     config::{LatencyTargets, SchedulerConfig},
     load::endpoint::{EndpointLoad, Loads},
+    openings::Openings,
     order::BaseModelId,
     prefix::{affinity::Affinity, index::PrefixIndex},
     select::models::Models,
@@ -40,8 +41,7 @@ pub struct SchedulerState {
     pub sleepers: Sleepers,
     pub time: Time,
     last_tick: f64,
-    /// Set by whatever may let a queued request go.
-    pub may_have_room: bool,
+    pub openings: Openings,
     /// The registry version that `models` and `loads` reflect.
     synced_version: Option<u64>,
 }
@@ -67,7 +67,7 @@ impl SchedulerState {
                 instant: start,
                 now: 0.0,
             },
-            may_have_room: false,
+            openings: Openings::default(),
             synced_version: None,
         };
         state.sync();
@@ -147,7 +147,7 @@ impl SchedulerState {
         let split = self.settings.prefill_decode_split;
         self.models.update(&self.registry, split, self.time.now);
         self.affinity.index.copies = 1 + usize::from(self.settings.weighs_splits());
-        self.may_have_room = true;
+        self.openings.note_anywhere();
 
         let mut displaced = Vec::new();
         for (slot, load) in self.loads.0.iter_mut().enumerate() {

@@ -23,17 +23,22 @@ use super::{
     order::{BaseModelId, QueueKey, due_micros, latest_start_micros},
     prefix::matches::Matches,
     select::{
-        request::{Choice, Decision, select},
+        request::{Choice, Decision, Scope, select},
         room::{has_room, next_in_line},
+        shortlist::LONGEST_WHOLE_LIST,
     },
+    settings::Split,
     sizing::traffic::Traffic,
     state::SchedulerState,
 };
 use crate::fleet::EndpointKey;
 
 /// One pass gives up on a base model after scoring about this many endpoints in vain.
-const SCORINGS_PER_PASS: usize = 512;
+const SCORINGS_PER_PASS: usize = 256;
+const FEWEST_TRIES: usize = 3;
 const MOST_TRIES: usize = 16;
+/// The lines of a large fleet that one pass looks at in turn, for room that time has opened.
+const LINES_PER_PASS: usize = 4;
 /// Room also opens as time passes, which is checked no more often than this.
 const RECHECK_SECONDS: f64 = 0.001;
 
@@ -50,6 +55,8 @@ pub struct Queue {
     waiters: Waiters,
     last_serial: u64,
     last_pass: f64,
+    /// Where a large fleet's lines were last looked at, in turn.
+    next_slot: usize,
     /// To deliver once the lock is released.
     pub verdicts: Vec<(Reply, Verdict)>,
 }
@@ -75,7 +82,7 @@ impl Queue {
         let matches = demand.prompt.matches_in(&state.affinity.index);
         let work = prefill_work(demand.prompt.tokens(), matches.longest);
         let (claim, late_micros) = self.next_claim(state, demand, work);
-        let decision = select(state, demand, &matches, claim)?;
+        let decision = select(state, demand, &matches, claim, Scope::Shortlist(None))?;
         let output = state.answers.likely_tokens(demand.expected_output());
         let traffic = Traffic::of(work, demand.expected_kv() as f64, output);
         state
@@ -115,7 +122,7 @@ impl Queue {
     }
 
     pub fn leave(&mut self, state: &mut SchedulerState, serial: u64) {
-        state.may_have_room |= self.waiters.remove(state, serial).is_some();
+        state.openings.is_news |= self.waiters.remove(state, serial).is_some();
     }
 
     /// How long those who wait alongside a request need to be placed, at their recent pace. None of
@@ -163,15 +170,20 @@ impl Queue {
                 queue.correct(&mut state.loads, correction.tenant, correction.tokens);
             }
         }
-        let is_time = mem::take(&mut state.may_have_room)
+        let is_time = mem::take(&mut state.openings.is_news)
             || state.time.now - self.last_pass >= RECHECK_SECONDS;
-        if self.waiters.by_serial.is_empty() || !is_time {
-            return;
+        if !self.waiters.by_serial.is_empty() && is_time {
+            self.pass(state);
         }
+        state.openings.anywhere = false;
+    }
+
+    fn pass(&mut self, state: &mut SchedulerState) {
         self.last_pass = state.time.now;
         self.demote_the_late(state);
 
-        let tries = (SCORINGS_PER_PASS / state.loads.0.len().max(1)).clamp(1, MOST_TRIES);
+        let tries =
+            (SCORINGS_PER_PASS / state.loads.0.len().max(1)).clamp(FEWEST_TRIES, MOST_TRIES);
         let queues = self.waiters.by_base_model.iter();
         let busy = queues.filter_map(|(&id, queue)| (queue.waiting > 0).then_some(id));
         for base_model in SmallVec::<[_; 4]>::from_iter(busy) {
@@ -200,13 +212,17 @@ impl Queue {
             let Some(serial) = front.map(|key| key.serial).find(|one| !tried.contains(one)) else {
                 return;
             };
+            if !looks_everywhere(state) && self.suits_latest_opening(state, serial) == Some(false) {
+                tried.push(serial);
+                continue;
+            }
             tried.extend(self.reconsider(state, serial).map(|_| serial));
         }
     }
 
     /// Gives each endpoint's room to the first in its line. Only `moves` of them may prefer another.
     fn advance_lines(&mut self, state: &mut SchedulerState, mut moves: usize) {
-        for slot in 0..state.loads.0.len() {
+        for slot in self.slots_to_advance(state) {
             while let Some(load) = &state.loads.0[slot]
                 && let Some((key, needed)) = next_in_line(state, load)
                 && has_room(state, load, needed, key)
@@ -220,12 +236,40 @@ impl Queue {
         }
     }
 
+    fn slots_to_advance(
+        &mut self,
+        state: &SchedulerState,
+    ) -> SmallVec<[usize; LONGEST_WHOLE_LIST]> {
+        let count = state.loads.0.len();
+        if looks_everywhere(state) {
+            return (0..count).collect();
+        }
+        self.next_slot = (self.next_slot + LINES_PER_PASS) % count;
+        let in_turn = (0..LINES_PER_PASS).map(|step| (self.next_slot + step) % count);
+        state.openings.latest().take(1).chain(in_turn).collect()
+    }
+
+    /// Whether the endpoint whose load has just fallen has the kind of room that a waiter lacks.
+    fn suits_latest_opening(&self, state: &SchedulerState, serial: u64) -> Option<bool> {
+        let waiter = self.waiters.by_serial.get(&serial)?;
+        let opened = state.loads.0[state.openings.latest().next()?].as_ref()?;
+        let awaited = state.loads.0[waiter.waits_for.slot()].as_ref()?;
+        let is_other_side = opened.target.role.opposite() == Some(awaited.target.role)
+            && state.settings.prefill_decode_split == Split::Always;
+        let key = self.waiters.claim(waiter, state.time.now).key;
+        Some(!is_other_side && has_room(state, opened, waiter.needed, key))
+    }
+
     /// Chooses afresh for a waiter. If it still has to wait, returns the endpoint that it waits for.
     fn reconsider(&mut self, state: &mut SchedulerState, serial: u64) -> Option<EndpointKey> {
         let waiter = self.waiters.by_serial.get(&serial)?;
         let (claim, work) = (self.waiters.claim(waiter, state.time.now), waiter.work);
         let matches = waiter.demand.prompt.matches_in(&state.affinity.index);
-        match select(state, &waiter.demand, &matches, claim) {
+        let scope = match state.openings.anywhere {
+            true => Scope::Whole,
+            false => Scope::Shortlist(Some(waiter.waits_for)),
+        };
+        match select(state, &waiter.demand, &matches, claim, scope) {
             Ok(Decision::WaitFor(endpoint, needed)) => {
                 self.waiters.redirect(state, claim, endpoint, needed);
                 return Some(endpoint);
@@ -350,4 +394,9 @@ impl Queue {
     fn max_wait(&self) -> f64 {
         self.config.max_wait.as_secs_f64()
     }
+}
+
+/// In a large fleet, only a tick pays for that.
+fn looks_everywhere(state: &SchedulerState) -> bool {
+    state.loads.0.len() <= LONGEST_WHOLE_LIST || state.openings.anywhere
 }

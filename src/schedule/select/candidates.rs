@@ -27,6 +27,8 @@ pub struct Candidate {
 pub struct Candidates {
     /// Shared between the models that have the same endpoints, as adapters do.
     pub list: Arc<[Candidate]>,
+    /// The same, sorted. A shortlist has no need of it.
+    pub by_slot: Option<Arc<[Candidate]>>,
     /// Where the next search starts, which gives round-robin its turn and spreads ties.
     pub turn: Cell<usize>,
 }
@@ -34,10 +36,23 @@ pub struct Candidates {
 impl Candidates {
     fn of<'a>(targets: impl Iterator<Item = &'a Target>) -> Self {
         let alone = |&Target { key, .. }: &Target| Candidate { key, group: None };
+        Self::new(targets.map(alone).collect())
+    }
+
+    fn new(mut list: Vec<Candidate>) -> Self {
+        let in_order = list[..].into();
+        list.sort_by_key(|one| one.key.slot());
         Self {
-            list: targets.map(alone).collect(),
+            list: in_order,
+            by_slot: Some(list.into()),
             turn: Cell::new(0),
         }
+    }
+
+    pub fn at_slot(&self, slot: usize) -> Option<Candidate> {
+        let sorted = self.by_slot.as_ref()?;
+        let at = sorted.binary_search_by_key(&slot, |one| one.key.slot());
+        Some(sorted[at.ok()?])
     }
 }
 
@@ -103,10 +118,7 @@ impl ServedModel {
         main.extend(alone.list.iter());
         let main = match main.is_empty() {
             true => Candidates::of(serving_alone(Role::Prefill)),
-            false => Candidates {
-                list: main.into(),
-                ..Candidates::default()
-            },
+            false => Candidates::new(main),
         };
 
         let is_spare = |target: &&Target| split == Split::Elastic && group_of(target).is_some();

@@ -11,5 +11,6 @@ pub mod request;
 pub mod room;
 mod selection;
 mod sessions;
+pub mod shortlist;
 pub mod side_legs;
 pub mod split;

@@ -45,6 +45,8 @@ pub struct Rules {
     /// Whether it goes by what it has learned of the endpoints: it schedules to the targets, holds
     /// requests for busy engines, avoids stalled ones, and may ask for [`CostModel::prefill_cost`].
     pub predicts_prefills: bool,
+    /// Whether every endpoint must get its turn, however large the fleet.
+    pub takes_turns: bool,
     /// The policy for a request that generates nothing.
     pub without_output: Policy,
     /// The cost of a P, or of an endpoint that serves the request alone.
@@ -60,6 +62,7 @@ pub struct Rules {
 const ROUND_ROBIN: Rules = Rules {
     reads_prefixes: false,
     predicts_prefills: false,
+    takes_turns: true,
     without_output: Policy::RoundRobin,
     first_leg_cost: |_, _| 0.0,
     decode_cost: |_| 0.0,
@@ -70,6 +73,7 @@ const ROUND_ROBIN: Rules = Rules {
 const LOAD_BALANCE: Rules = Rules {
     reads_prefixes: false,
     predicts_prefills: false,
+    takes_turns: false,
     without_output: Policy::LoadBalance,
     first_leg_cost: |_, endpoint| match endpoint.load.target.role {
         // A P's `kv` is overstated while answers are not streamed, so it is left out.
@@ -84,6 +88,7 @@ const LOAD_BALANCE: Rules = Rules {
 const CACHE_AWARE: Rules = Rules {
     reads_prefixes: true,
     predicts_prefills: true,
+    takes_turns: false,
     without_output: Policy::LoadBalance,
     first_leg_cost: |model, endpoint| {
         let decodes_too = f64::from(!endpoint.hands_off);

@@ -33,12 +33,21 @@ pub enum Decision {
     WaitFor(EndpointKey, RoomNeeded),
 }
 
+/// How much of a large fleet is scored.
+#[derive(Clone, Copy)]
+pub enum Scope {
+    Whole,
+    /// With the endpoint whose line the request is in.
+    Shortlist(Option<EndpointKey>),
+}
+
 /// `matches` says how much of the prompt each endpoint has cached.
 pub fn select(
     state: &SchedulerState,
     demand: &Demand,
     matches: &Matches,
     claim: Claim,
+    scope: Scope,
 ) -> Result<Decision, Refusal> {
     if let Shape::At(first) = demand.shape {
         return match state.registry.endpoint(first).map(Endpoint::state) {
@@ -67,17 +76,34 @@ pub fn select(
         is_paced: state.settings.policy.rules().predicts_prefills || claim.is_contested(),
         session: demand.session.and_then(|id| sessions.peek(&id).copied()),
     };
-    let may_weigh =
-        state.settings.weighs_splits() && demand.shape == Shape::Any && demand.pins.is_empty();
-    match model.prefill_speed.per_second().filter(|_| may_weigh) {
-        Some(speed) => selection.weigh(speed),
-        None => selection.follow_setting(),
+    if let Scope::Shortlist(waits_for) = scope
+        && let Some(model) = &selection.shortlist(waits_for)
+    {
+        let short = Selection { model, ..selection };
+        // Few endpoints may have a long enough context, say.
+        if let Ok((route, reason)) = short.choose()
+            && route.first.fit.objections() == (0, 0)
+        {
+            return Ok(short.decide(route, reason));
+        }
     }
+    let (route, reason) = selection.choose()?;
+    Ok(selection.decide(route, reason))
 }
 
 impl<'a> Selection<'a> {
+    fn choose(&self) -> Result<(Route<'a>, SplitReason), Refusal> {
+        let Self { state, demand, .. } = self;
+        let may_weigh =
+            state.settings.weighs_splits() && demand.shape == Shape::Any && demand.pins.is_empty();
+        match self.model.prefill_speed.per_second().filter(|_| may_weigh) {
+            Some(speed) => self.weigh(speed),
+            None => self.follow_setting(),
+        }
+    }
+
     /// Takes the first list of candidates, in the setting's order, that has nothing against it.
-    fn follow_setting(&self) -> Result<Decision, Refusal> {
+    fn follow_setting(&self) -> Result<(Route<'a>, SplitReason), Refusal> {
         let decodes = self.partners(None);
         let mut best: Option<Route> = None;
         for candidates in self.first_leg_candidates().into_iter().flatten() {
@@ -90,11 +116,11 @@ impl<'a> Selection<'a> {
             }
         }
         let route = best.ok_or_else(|| self.refusal())?;
-        Ok(self.decide(route, self.reason_by_setting(route)))
+        Ok((route, self.reason_by_setting(route)))
     }
 
     /// Compares the best pair or hybrid with the best P or D that has a reason to serve whole.
-    fn weigh(&self, speed: f64) -> Result<Decision, Refusal> {
+    fn weigh(&self, speed: f64) -> Result<(Route<'a>, SplitReason), Refusal> {
         let (model, loads) = (self.model, &self.state.loads);
         let load_of = |pick: Pick| &loads[pick.candidate().key];
         let costs = self.cost_model(model.main.list.iter().chain(&*model.whole.list));
@@ -119,7 +145,7 @@ impl<'a> Selection<'a> {
             leaves_session: false,
             ..route.first.fit
         };
-        let (route, reason) = match (usual, whole) {
+        Ok(match (usual, whole) {
             (usual, Some(whole)) if usual.is_none_or(|usual| merit(&whole) < merit(&usual)) => {
                 let reason = reason_for(load_of(whole.first)).filter(|_| usable.is_some());
                 (whole, reason.unwrap_or(SplitReason::NoPair))
@@ -131,8 +157,7 @@ impl<'a> Selection<'a> {
             }
             (Some(route), _) => (route, self.reason_by_setting(route)),
             (None, _) => return self.follow_setting(),
-        };
-        Ok(self.decide(route, reason))
+        })
     }
 
     fn decide(&self, route: Route, split_reason: SplitReason) -> Decision {

@@ -4,6 +4,7 @@ mod affinity;
 mod decoding;
 mod elastic;
 mod interleavings;
+mod large_fleets;
 mod leases;
 mod placement;
 mod queue;

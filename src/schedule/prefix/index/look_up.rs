@@ -11,6 +11,8 @@ use crate::schedule::prefix::{
 
 /// A match runs through the prompts of others, of which this many are asked.
 const OWNERS_ASKED: usize = 4;
+/// Beyond this many matches, the shortest stay predicted. They are a prefix that everyone uses.
+const MOST_CONFIRMED: usize = 32;
 
 /// The prompt that owns the last block of an endpoint's match.
 #[derive(Clone, Copy, Default)]
@@ -55,6 +57,16 @@ impl Search {
     }
 }
 
+fn longest_unconfirmed(owners: &[Owner]) -> u32 {
+    if owners.len() <= MOST_CONFIRMED {
+        return 0;
+    }
+    let mut lengths = Vec::from_iter(owners.iter().map(|owner| owner.tokens));
+    *lengths
+        .select_nth_unstable(owners.len() - MOST_CONFIRMED - 1)
+        .1
+}
+
 impl PrefixIndex {
     pub fn look_up(&self, prompt: &Fingerprint) -> Matches {
         let mut search = Search {
@@ -93,8 +105,9 @@ impl PrefixIndex {
         }
 
         let mut matches = search.matches;
+        let unconfirmed = longest_unconfirmed(&search.owners);
         for (slot, &owner) in search.owners.iter().enumerate() {
-            if owner.tokens > 0
+            if owner.tokens > unconfirmed
                 && let Some(Held {
                     tokens: [gpu, host, all],
                     counted,
