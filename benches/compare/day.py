@@ -1,9 +1,8 @@
-#!/usr/bin/env python3
 """Replays a day on a pool, a threshold rule and a fixed fleet, and draws the three runs as SVG."""
 
-import argparse
 import json
 import subprocess
+import time
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +19,19 @@ LEFT, RIGHT, PANEL, PLOT = 56, 640, 170, 120
 Run = dict[str, Any]
 
 
-def replay(baton: str, trace: str, flags: list[str]) -> Run:
-    command = [baton, "replay", trace, "--target-itl", "30ms", "--json", *flags]
-    run: Run = json.loads(subprocess.check_output(command))["runs"][0]
-    return run
+def replay_all(baton: Path, trace: Path) -> list[Run]:
+    print("pools")
+    runs = []
+    for name, flags in FLEETS.items():
+        began, command = time.monotonic(), [str(baton), "replay", str(trace), "--json", *flags]
+        run = json.loads(subprocess.check_output([*command, "--target-itl", "30ms"]))["runs"][0]
+        print(
+            f"  {name:28} in_target {run['within_target']:.3f}  failed {run['failed']}"
+            f"  instances {run['mean_instances']:.2f}  took {time.monotonic() - began:.0f} s",
+            flush=True,
+        )
+        runs.append(run)
+    return runs
 
 
 def panel(title: str, field: str, runs: list[Run], ticks: list[float], label: str) -> list[str]:
@@ -74,22 +82,3 @@ def svg(runs: list[Run]) -> str:
         place = f'x="{RIGHT + 16}" y="{PANEL + 50 + 22 * row}"'
         parts.append(f'<text {place} fill="{colour}">{name}</text>')
     return "\n".join([*parts, "</svg>\n"])
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace")
-    parser.add_argument("--baton", default="baton", help="an optimised build")
-    parser.add_argument("--plot", type=Path, required=True)
-    args = parser.parse_args()
-    runs = [replay(args.baton, args.trace, flags) for flags in FLEETS.values()]
-    for name, run in zip(FLEETS, runs, strict=True):
-        print(
-            f"{name}: {run['within_target']:.1%} in target, {run['failed']} refused,"
-            f" {run['mean_instances']:.2f} instances"
-        )
-    args.plot.write_text(svg(runs))
-
-
-if __name__ == "__main__":
-    main()

@@ -5,7 +5,7 @@ from workloads import Figures
 PANELS = [
     ("small", "cpu_us", "CPU per request, 1 KB prompts", "µs"),
     ("long", "cpu_us", "CPU per request, 48 KB prompts", "µs"),
-    ("single", "p50_us", "Median latency, one connection", "µs"),
+    ("agent", "cpu_us", "CPU per request, 300 KB of code", "µs"),
     ("streams", "peak_mib", "Peak memory, 1,000 streams", "MiB"),
 ]
 WIDTH, HEIGHT, LABELS, LONGEST_BAR, ROW = 420, 170, 110, 220, 24

@@ -19,11 +19,14 @@ ROOT = Path(__file__).resolve().parents[2]
 BATON = Path(os.environ.get("BATON", ROOT / "target/release/baton")).resolve()
 PEERS = {"smg": "1.13.0", "vllm-router": "0.1.17", "sglang-router": "0.3.2"}
 ROUTERS = ["baton", "floor", *PEERS]
+PEER_POLICIES = ["cache_aware", "power_of_two", "round_robin"]
 BOOTSTRAP_PORT = 8998
 
 
 @dataclass(frozen=True)
 class Fleet:
+    """Without any P, the others are hybrids, which only Baton is run on."""
+
     prefill: range
     decode: range
 
@@ -59,6 +62,8 @@ def command(name: str, fleet: Fleet, ports: range, peer_policy: str) -> list[obj
     """Baton runs on its default settings."""
     port, admin = ports
     workers = _each("--prefill", fleet.prefill) + _each("--decode", fleet.decode)
+    if not fleet.prefill:
+        workers = _each("--hybrid", fleet.decode)
     if name == "floor":
         return rig("floor", port=port, prefill_port=fleet.prefill[0], decode_port=fleet.decode[0])
     if name == "baton":

@@ -1,11 +1,10 @@
-"""The workloads, and one measurement of one router on each."""
+"""What a router itself costs: the workloads, and one measurement of one router on each."""
 
 import contextlib
 import json
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from processes import (
     RIG_CORE,
@@ -18,13 +17,9 @@ from processes import (
     running,
     wait_for,
 )
-from routers import Fleet, started
+from routers import BATON, Fleet, started
 
 Figures = dict[str, float]
-REPLAY_SPEED = 20
-STEPPED_SPEED = 15
-# In simulated seconds.
-FIRST_TOKEN_TARGET, TOKEN_GAP_TARGET, MAX_WAIT = 5, 0.03, 60
 
 
 @dataclass(frozen=True)
@@ -34,6 +29,10 @@ class Workload:
     tokens: int
     seconds: float = 3
     ramp_seconds: float = 0
+    is_code: bool = False
+    tenants: int = 0
+    # With these, the engines are `baton sim`, since the mocks publish no KV events.
+    simulator_flags: tuple[str, ...] = ()
     gap_ms: int = 0
     engines_per_role: int = 2
     scrapes_metrics: bool = False
@@ -43,8 +42,22 @@ class Workload:
 COMPARED = {
     "small": Workload(connections=32, prompt_bytes=1_000, tokens=8),
     "long": Workload(connections=32, prompt_bytes=48_000, tokens=8),
+    "agent": Workload(connections=8, prompt_bytes=300_000, tokens=8, seconds=4, is_code=True),
     "single": Workload(connections=1, prompt_bytes=48_000, tokens=1, seconds=2),
     "streams": Workload(1_000, 48_000, tokens=100, seconds=4, ramp_seconds=3, gap_ms=40),
+}
+
+TENANTS = ("--set", "tenant_header=x-tenant")
+_LONG = COMPARED["long"]
+_SIMULATED = Workload(32, 8_000, tokens=8, simulator_flags=("--instant",))
+
+# Baton alone, with each feature that is off by default. Each comes after its base line.
+FEATURES = {
+    "plain": _LONG,
+    "tenants": replace(_LONG, tenants=4, flags=TENANTS),
+    "elastic": replace(_LONG, flags=("--set", "prefill_decode_split=elastic")),
+    "no-kv-events": _SIMULATED,
+    "kv-events": replace(_SIMULATED, simulator_flags=("--instant", "--kv-events")),
 }
 
 # Baton alone, at ten times the usual size. A stream takes two file descriptors, and 9,800 streams
@@ -52,6 +65,7 @@ COMPARED = {
 SCALED = {
     "many-streams": Workload(9_800, 48_000, tokens=15, seconds=11, ramp_seconds=10, gap_ms=1_000),
     "huge-prompts": Workload(connections=32, prompt_bytes=480_000, tokens=8),
+    "many-tenants": replace(_LONG, tenants=1_000, flags=TENANTS),
     "few-endpoints": Workload(1, 48_000, tokens=1, seconds=10, scrapes_metrics=True),
     "many-endpoints": Workload(
         1, 48_000, tokens=1, seconds=10, engines_per_role=500, scrapes_metrics=True
@@ -66,7 +80,7 @@ SCALED = {
 
 
 @contextlib.contextmanager
-def _engines(
+def mock_engines(
     prefill: int, decode: int, gap_ms: int = 0, speed: float | None = None
 ) -> Iterator[Fleet]:
     ports = free_ports(prefill + decode)
@@ -76,6 +90,17 @@ def _engines(
     with running(command, RIG_CORE):
         wait_for(ports[-1], "/health")
         yield Fleet(ports[:prefill], ports[prefill:])
+
+
+@contextlib.contextmanager
+def _simulated_pair(flags: tuple[str, ...]) -> Iterator[Fleet]:
+    ports = free_ports(2)
+    with contextlib.ExitStack() as stack:
+        for role, port in zip(["prefill", "decode"], ports, strict=True):
+            command = [BATON, "sim", "--model=m", f"--role={role}", f"--listen=127.0.0.1:{port}"]
+            stack.enter_context(running([*command, *flags], RIG_CORE))
+            wait_for(port, "/health")
+        yield Fleet(ports[:1], ports[1:])
 
 
 @contextlib.contextmanager
@@ -93,7 +118,7 @@ def _scraped_every_second(port: int) -> Iterator[None]:
         done.set()
 
 
-def _seen_by(fleet: Fleet) -> Figures:
+def seen_by(fleet: Fleet) -> Figures:
     seen: Figures = json.loads(call(fleet.decode[0], "/rig")[1])
     return seen
 
@@ -101,15 +126,18 @@ def _seen_by(fleet: Fleet) -> Figures:
 def cost(name: str, load: Workload) -> Figures:
     with contextlib.ExitStack() as stack:
         fleet = stack.enter_context(
-            _engines(load.engines_per_role, load.engines_per_role, load.gap_ms)
+            _simulated_pair(load.simulator_flags)
+            if load.simulator_flags
+            else mock_engines(load.engines_per_role, load.engines_per_role, load.gap_ms)
         )
         router = stack.enter_context(started(name, fleet, "round_robin", load.flags))
-        warm_up = {"connections": 4, "prompt_bytes": 1_000, "tokens": 1, "seconds": 0.3}
-        drive("load", port=router.port, ramp_seconds=0, **warm_up)
+        on_mocks = not load.simulator_flags
+        warm_up = Workload(connections=4, prompt_bytes=1_000, tokens=1, seconds=0.3)
+        drive("load", port=router.port, counts_tokens=on_mocks, **vars(warm_up))
         if load.scrapes_metrics:
             stack.enter_context(_scraped_every_second(router.admin_port))
         before = cpu_seconds(router.pid)
-        result = drive("load", port=router.port, **vars(load))
+        result = drive("load", port=router.port, counts_tokens=on_mocks, **vars(load))
         return {
             "cpu_us": (cpu_seconds(router.pid) - before) * 1e6 / max(result["ok"], 1),
             "p50_us": result["p50"] * 1e6,
@@ -117,34 +145,5 @@ def cost(name: str, load: Workload) -> Figures:
             "peak_mib": peak_mib(router.pid),
             "ok": result["ok"],
             "failed": result["failed"],
-            "unpaired": _seen_by(fleet)["unpaired"],
+            "unpaired": seen_by(fleet)["unpaired"] if on_mocks else 0,
         }
-
-
-def _play(port: int, trace: Path, count: int, rate: float, speed: float) -> Figures:
-    """Times are in simulated seconds."""
-    targets = (FIRST_TOKEN_TARGET, TOKEN_GAP_TARGET)
-    return drive(
-        "replay", port=port, trace=str(trace), count=count, rate=rate, speed=speed, targets=targets
-    )
-
-
-def replay(name: str, trace: Path, rate: float) -> Figures:
-    with _engines(8, 4, speed=REPLAY_SPEED) as fleet, started(name, fleet, "cache_aware") as router:
-        return _play(router.port, trace, 6_000, rate, REPLAY_SPEED) | _seen_by(fleet)
-
-
-def overload(name: str, trace: Path, rate: float) -> Figures:
-    """On 9 P and 3 D that work in steps. Baton is told its targets, in compressed time."""
-    times = {
-        "telemetry.ttft_target": FIRST_TOKEN_TARGET,
-        "telemetry.itl_target": TOKEN_GAP_TARGET,
-        "queue.max_wait": MAX_WAIT,
-    }
-    told = (f"--set={key}={round(time * 1e6 / STEPPED_SPEED)}us" for key, time in times.items())
-    flags = tuple(told) if name == "baton" else ()
-    ports = free_ports(12)
-    with running(rig("stepped", port=ports[0], count=len(ports), speed=STEPPED_SPEED), RIG_CORE):
-        wait_for(ports[-1], "/health")
-        with started(name, Fleet(ports[:9], ports[9:]), "cache_aware", flags) as router:
-            return _play(router.port, trace, 4_000, rate, STEPPED_SPEED)

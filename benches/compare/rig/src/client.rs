@@ -44,10 +44,22 @@ pub fn words(seed: u64, bytes: usize) -> String {
     (0..bytes).map(letter).collect()
 }
 
+/// Source code, written in JSON, has an escape every dozen bytes or so.
+pub fn as_code(words: &str) -> String {
+    let gaps = [" ", "\\n", " ", "\\\""].into_iter().cycle();
+    words
+        .split(' ')
+        .zip(gaps)
+        .flat_map(<[_; 2]>::from)
+        .collect()
+}
+
 #[derive(Clone)]
 pub struct Chat {
     body: Bytes,
-    tokens: usize,
+    /// Absent if the engine's text is not known, so that only the ending can be checked.
+    pub tokens: Option<usize>,
+    pub tenant: Option<String>,
 }
 
 impl Chat {
@@ -57,7 +69,8 @@ impl Chat {
         );
         Self {
             body: body.into(),
-            tokens,
+            tokens: Some(tokens),
+            tenant: None,
         }
     }
 
@@ -68,7 +81,10 @@ impl Chat {
 
     async fn stream(&self, http: &Http, port: u16) -> Option<f64> {
         let start = Instant::now();
-        let request = Request::post(chat_url(port)).header("content-type", "application/json");
+        let mut request = Request::post(chat_url(port)).header("content-type", "application/json");
+        if let Some(tenant) = &self.tenant {
+            request = request.header("x-tenant", tenant);
+        }
         let response = http
             .request(request.body(Full::new(self.body.clone())).ok()?)
             .await;
@@ -77,13 +93,13 @@ impl Chat {
         while let Some(frame) = response.frame().await {
             if let Ok(data) = frame.ok()?.into_data() {
                 text.push_str(&String::from_utf8_lossy(&data));
-                if first_token.is_none() && text.contains(TOKEN) {
+                if first_token.is_none() && (self.tokens.is_none() || text.contains(TOKEN)) {
                     first_token = Some(start.elapsed().as_secs_f64());
                 }
             }
         }
-        first_token
-            .filter(|_| text.matches(TOKEN).count() == self.tokens && text.contains("[DONE]"))
+        let has_all = |tokens| text.matches(TOKEN).count() == tokens;
+        first_token.filter(|_| self.tokens.is_none_or(has_all) && text.contains("[DONE]"))
     }
 }
 

@@ -374,7 +374,7 @@ pub fn event(tokens: usize, is_last: bool) -> Bytes {
 }
 
 /// vllm-router asks for token ids. One id for 64 bytes keeps prefixes, and favours its cost.
-fn rendered(chat: &Chat<'_>) -> Value {
+pub fn rendered(chat: &Chat<'_>) -> Value {
     let id = |bytes: &[u8]| {
         bytes.iter().fold(0u32, |id, &byte| {
             id.wrapping_mul(31).wrapping_add(byte.into())

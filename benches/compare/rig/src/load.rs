@@ -10,7 +10,7 @@ use tokio::{
 
 use crate::{
     Result,
-    client::{Chat, http, summary, words},
+    client::{Chat, as_code, http, summary, words},
 };
 
 const DISTINCT_PROMPTS: u64 = 256;
@@ -20,7 +20,11 @@ pub struct Options {
     port: u16,
     connections: u32,
     prompt_bytes: usize,
+    is_code: bool,
     tokens: usize,
+    /// Whether the engines are the rig's own, whose tokens can be counted.
+    counts_tokens: bool,
+    tenants: u64,
     /// No request starts after this.
     seconds: f64,
     /// The connections start evenly over this time.
@@ -28,8 +32,21 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let chat = |seed| Chat::new(&words(seed, options.prompt_bytes), options.tokens);
-    let chats: Arc<[Chat]> = (1..=DISTINCT_PROMPTS).map(chat).collect();
+    let chat = |seed: u64| {
+        let text = words(seed, options.prompt_bytes);
+        let text = if options.is_code {
+            as_code(&text)
+        } else {
+            text
+        };
+        let mut chat = Chat::new(&text, options.tokens);
+        chat.tokens = chat.tokens.filter(|_| options.counts_tokens);
+        chat.tenant = (seed.checked_rem(options.tenants)).map(|number| format!("t{number}"));
+        chat
+    };
+    let chats: Arc<[Chat]> = (1..=DISTINCT_PROMPTS.max(options.tenants))
+        .map(chat)
+        .collect();
     let (http, end) = (
         http(),
         Instant::now() + Duration::from_secs_f64(options.seconds),

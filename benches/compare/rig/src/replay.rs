@@ -18,7 +18,10 @@ use crate::{
 pub struct Options {
     port: u16,
     trace: PathBuf,
+    /// The lines of the trace that are left out, and then those that are played.
+    skip: usize,
     count: usize,
+    tenant: Option<String>,
     /// Arrivals, as a multiple of the recorded rate.
     rate: f64,
     /// How many times faster than life the engines run. Times are reported in their seconds.
@@ -42,6 +45,7 @@ pub async fn run(options: Options) -> Result<()> {
     let mut arrivals = Vec::new();
     for line in std::fs::read_to_string(&options.trace)?
         .lines()
+        .skip(options.skip)
         .take(options.count)
     {
         let row: Row = serde_json::from_str(line)?;
@@ -51,9 +55,11 @@ pub async fn run(options: Options) -> Result<()> {
             .map(|&id| words(id + 1, BLOCK_BYTES))
             .collect();
         text.truncate(row.input_length * BYTES_PER_TOKEN);
+        let mut chat = Chat::new(&text, row.output_length.max(1));
+        chat.tenant.clone_from(&options.tenant);
         arrivals.push((
             row.timestamp / 1000.0,
-            Chat::new(&text, row.output_length.max(1)),
+            chat,
             row.input_length,
             row.output_length.max(1),
         ));

@@ -23,8 +23,8 @@ use tokio::{
 use crate::{
     Result,
     engine::{
-        Body, Chat, DECODE_KV_TOKENS as KV_TOKENS, LIFETIME, event, metrics, models, respond,
-        respond_json, whole_answer,
+        Body, Chat, DECODE_KV_TOKENS as KV_TOKENS, LIFETIME, event, metrics, models, rendered,
+        respond, respond_json, whole_answer,
     },
     prefix_cache::{BYTES_PER_TOKEN, PrefixCache},
 };
@@ -185,6 +185,9 @@ impl Engine {
         let body = body.collect().await?.to_bytes();
         match head.uri.path() {
             "/v1/chat/completions" => self.chat(serde_json::from_slice(&body)?).await,
+            "/v1/chat/completions/render" => {
+                respond_json(200, &rendered(&serde_json::from_slice(&body)?))
+            }
             "/v1/models" => respond_json(200, &models()),
             "/health" => respond_json(200, &json!({})),
             "/metrics" => {
