@@ -14,9 +14,10 @@ use crate::fleet::{Address, EndpointSpec, InstanceId, InstanceSpec, Role};
 pub(super) const DEFAULT_PORT: NonZeroU16 = NonZeroU16::new(8000).unwrap();
 
 /// An engine that is about to be killed gets no new requests for this long before,
-const DRAIN_LEAD: Duration = Duration::from_secs(30);
+pub const DRAIN_LEAD: Duration = Duration::from_secs(30);
 /// and loses those that it still has this long before.
 const MOVE_LEAD: Duration = Duration::from_secs(10);
+pub const NEAR_ITS_LIMIT: &str = "near its time limit";
 
 /// What an orchestrator says about one Pod or job, whether or not it is an instance now.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -55,7 +56,7 @@ impl DiscoveredEngine {
     pub fn retire_if_due(&mut self, now: SystemTime) -> Option<Duration> {
         let left = self.killed_at?.duration_since(now).unwrap_or_default();
         if left <= DRAIN_LEAD && self.spec.take().is_some() {
-            (self.phase, self.reason) = ("terminating", Some("near its time limit".into()));
+            (self.phase, self.reason) = ("terminating", Some(NEAR_ITS_LIMIT.into()));
         }
         self.spec.is_none().then(|| left.saturating_sub(MOVE_LEAD))
     }

@@ -5,6 +5,7 @@ mod aliases;
 mod back_off;
 mod discovered;
 mod dns;
+mod durable;
 mod instance_config;
 mod kubernetes;
 #[cfg(feature = "kv-events")]
@@ -21,8 +22,9 @@ mod state_file;
 mod tasks;
 
 pub use aliases::warn_of_broken_aliases;
-pub use discovered::DiscoveredEngine;
+pub use discovered::{DRAIN_LEAD, DiscoveredEngine, NEAR_ITS_LIMIT};
 pub use dns::{DnsConfig, watch_dns};
+pub use durable::write_json;
 pub use instance_config::InstanceConfig;
 pub use kubernetes::KubernetesConfig;
 #[cfg(feature = "kubernetes")]

@@ -1,15 +1,13 @@
-//! The overrides on disk. A crash at any moment leaves either the old file or the new one.
+//! The overrides on disk.
 
-use std::{
-    fs::{self, File},
-    io::{self, Write},
-    path::{Path, PathBuf},
-};
+use std::{fs, io, path::PathBuf};
 
 use serde::{Deserialize, Serialize, de::IgnoredAny};
-use tempfile::TempPath;
 
-use super::overrides::Overrides;
+use super::{
+    durable::{folder_of, write_json},
+    overrides::Overrides,
+};
 
 const VERSION: u64 = 1;
 
@@ -57,7 +55,7 @@ impl StateFile {
         if let Some(overrides) = self.load()? {
             return Ok(overrides);
         }
-        fs::create_dir_all(self.folder()).map_err(|cause| self.unwritable(cause))?;
+        fs::create_dir_all(folder_of(&self.path)).map_err(|cause| self.unwritable(cause))?;
         self.save(&Overrides::default())?;
         Ok(Overrides::default())
     }
@@ -96,39 +94,11 @@ impl StateFile {
 
     /// Blocks until the overrides are on disk.
     pub(super) fn save(&self, overrides: &Overrides) -> Result<(), StateFileError> {
-        self.replace(overrides)
-            .map_err(|cause| self.unwritable(cause))?;
-        // The rename has happened and cannot be reported as a failure. Some file systems cannot
-        // sync a folder at all.
-        if let Err(error) = File::open(self.folder()).and_then(|folder| folder.sync_all()) {
-            tracing::warn!(%error, "cannot sync the state file's folder; a power cut may undo the last change");
-        }
-        Ok(())
-    }
-
-    fn replace(&self, overrides: &Overrides) -> io::Result<()> {
-        let mut json = serde_json::to_vec_pretty(&Contents {
+        let contents = Contents {
             version: VERSION,
             overrides,
-        })?;
-        json.push(b'\n');
-        // A fixed name, so that crashes leave at most one such file behind.
-        let draft = TempPath::try_from_path(self.path.with_added_extension("tmp"))?;
-        let mut file = File::create(&draft)?;
-        if let Ok(old) = fs::metadata(&self.path) {
-            file.set_permissions(old.permissions())?;
-        }
-        file.write_all(&json)?;
-        file.sync_all()?;
-        Ok(draft.persist(&self.path)?)
-    }
-
-    fn folder(&self) -> &Path {
-        let parent = self
-            .path
-            .parent()
-            .filter(|parent| !parent.as_os_str().is_empty());
-        parent.unwrap_or(Path::new("."))
+        };
+        write_json(&self.path, &contents).map_err(|cause| self.unwritable(cause))
     }
 
     fn damaged(&self, problem: impl ToString) -> StateFileError {

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap, num::NonZeroU16, path::PathBuf, str::FromStr, sync::Arc, time::Duration,
 };
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
 use super::template::has_port;
@@ -98,7 +98,7 @@ pub struct PoolConfig {
     pub account: Option<String>,
     pub constraint: Option<String>,
     pub nodes: Option<NonZeroU16>,
-    #[serde(default, deserialize_with = "time_limit")]
+    #[serde(default, deserialize_with = "duration::some_positive")]
     pub time_limit: Option<Duration>,
     #[serde(default)]
     pub sbatch_options: Vec<String>,
@@ -109,10 +109,6 @@ pub struct PoolConfig {
 
 fn minutes<const COUNT: u64>() -> Duration {
     Duration::from_secs(60 * COUNT)
-}
-
-fn time_limit<'de, D: Deserializer<'de>>(reader: D) -> Result<Option<Duration>, D::Error> {
-    duration::positive(reader).map(Some)
 }
 
 /// Safe in a file's name, a job's name and a URL.

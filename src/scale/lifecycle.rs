@@ -51,7 +51,7 @@ impl Round {
     ) {
         for found in sighting
             .engines
-            .iter()
+            .values()
             .filter(|it| it.phase != Phase::Ended)
         {
             ledger
@@ -74,26 +74,30 @@ impl Round {
         // A workload may remove only its last Pods, so those that drain go together.
         let must_wait = kind == LauncherKind::Kubernetes && ledger.engines.iter().any(is_busy);
         let record = ledger.pools.entry(pool.to_owned()).or_default();
+        let mut last_failure = record.failures.as_ref().map(|it| it.last_at);
         let mut ended = Vec::new();
         for (id, launch) in ledger
             .engines
             .iter_mut()
             .filter(|(_, launch)| is_own(launch))
         {
-            let found = sighting.engines.iter().find(|it| it.id == *id);
+            let found = sighting.engines.get(id);
             let before = launch.stage;
             let is_drained = !must_wait && !self.registered.contains(id);
             if let Some((stage, reason)) =
-                self.next_stage(launch, found, config, record, sighting, is_drained)
+                self.next_stage(launch, found, config, last_failure, sighting, is_drained)
             {
                 launch.enter(stage, reason, self.now);
             }
             match (before, launch.stage) {
                 (Stage::Failed, _) => {}
-                (_, Stage::Failed) => changes.failed.push((
-                    id.clone(),
-                    matches!(before, Stage::Active | Stage::Unhealthy),
-                )),
+                (_, Stage::Failed) => {
+                    // One that was adopted, or taken back from a drain, has no launch time.
+                    let has_served = matches!(before, Stage::Active | Stage::Unhealthy)
+                        || launch.launched_at.is_none();
+                    changes.failed.push((id.clone(), has_served));
+                    last_failure = Some(self.now);
+                }
                 (Stage::Pending | Stage::Starting, Stage::Active) => {
                     self.note_startup(record, launch)
                 }
@@ -138,7 +142,7 @@ impl Round {
         launch: &Launch,
         found: Option<&Launched>,
         config: Option<&PoolConfig>,
-        record: &PoolRecord,
+        last_failure: Option<SystemTime>,
         sighting: &Sighting,
         is_drained: bool,
     ) -> Option<(Stage, Option<String>)> {
@@ -162,8 +166,7 @@ impl Round {
             (_, None) => return failed("it has disappeared"),
         };
         let start_timeout = config.map_or(Duration::MAX, |it| it.start_timeout);
-        let has_just_failed =
-            (record.failures.as_ref()).is_some_and(|it| self.now < it.last_at + UNHEALTHY_FOR);
+        let has_just_failed = last_failure.is_some_and(|at| self.now < at + UNHEALTHY_FOR);
         let next = match (stage, self.states.get(&found.id)) {
             _ if found.phase == Phase::Pending => Stage::Pending,
             (_, Some(State::Active | State::Paused)) => Stage::Active,
@@ -201,7 +204,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_hung_engine_is_replaced_once_the_pools_last_failure_is_a_minute_old() {
+    fn hung_engines_are_replaced_one_at_a_time_a_minute_after_the_pools_last_failure() {
         let at = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
         let id: InstanceId = "p-hung".parse().unwrap();
         let launch = Launch {
@@ -216,12 +219,17 @@ mod tests {
         let mut ledger = Ledger::new();
         let record = ledger.pools.entry("p".into()).or_default();
         record.note_failure(&"p-other".parse().unwrap(), &launch, at(40));
-        ledger.engines.insert(id.clone(), launch);
+        let next: InstanceId = "p-next".parse().unwrap();
+        ledger
+            .engines
+            .extend([(id.clone(), launch.clone()), (next.clone(), launch)]);
 
         for (now, expected) in [(80, Stage::Unhealthy), (100, Stage::Failed)] {
             let sighting = Sighting {
                 at: at(now),
-                engines: vec![Launched::new(id.clone(), Phase::Running, None)],
+                engines: [&id, &next]
+                    .map(|id| (id.clone(), Launched::new(id.clone(), Phase::Running, None)))
+                    .into(),
                 replicas: None,
                 settles_in: Duration::ZERO,
             };
@@ -233,6 +241,7 @@ mod tests {
             let pool = (LauncherKind::Process, "p");
             round.follow(&mut ledger, pool, None, &sighting, &mut Changes::default());
             assert_eq!(ledger.engines[&id].stage, expected);
+            assert_eq!(ledger.engines[&next].stage, Stage::Unhealthy);
         }
     }
 }

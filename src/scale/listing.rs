@@ -43,11 +43,7 @@ impl Listing {
     ) {
         for pool in pools {
             let sighting = launchers.sighting(pool.launcher, &pool.name).into_iter();
-            self.seen.extend(
-                sighting
-                    .flat_map(|it| it.engines)
-                    .map(|it| (it.id.clone(), it)),
-            );
+            self.seen.extend(sighting.flat_map(|it| it.engines));
         }
         self.seen.retain(|id, _| ledger.engines.contains_key(id));
         self.listening.retain(|id| ledger.engines.contains_key(id));

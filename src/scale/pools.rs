@@ -19,6 +19,7 @@ use super::{
 };
 use crate::{
     discovery::{PoolLimits, RegistrationError, Registrations},
+    fleet::State,
     schedule::Scheduler,
 };
 
@@ -142,23 +143,26 @@ impl Pools {
     }
 
     pub fn views(&self) -> Vec<PoolView> {
-        let (pools, status) = (self.current(), self.status.lock());
-        self.scheduler.read(|registry| {
-            let view = |pool: &PoolConfig| {
-                PoolView::of(
-                    pool,
-                    &status.ledger,
-                    status.problems.get(&pool.name),
-                    registry,
-                )
-            };
-            pools.iter().map(view).collect()
-        })
+        self.views_of(&self.current())
     }
 
     pub fn view(&self, name: &str) -> Result<PoolView, PoolError> {
-        let found = self.views().into_iter().find(|pool| pool.name == name);
+        let found = self.views_of(self.named(name).as_slice()).pop();
         found.ok_or_else(|| PoolError::UnknownPool(name.to_owned()))
+    }
+
+    fn views_of(&self, pools: &[PoolConfig]) -> Vec<PoolView> {
+        let Status {
+            ledger, problems, ..
+        } = &*self.status.lock();
+        let active = self.scheduler.read(|registry| {
+            let launched = ledger.engines.keys().filter_map(|id| registry.instance(id));
+            let active = launched.filter(|it| registry.state_of(it) == State::Active);
+            BTreeSet::from_iter(active.map(|it| it.spec().id.clone()))
+        });
+        let view =
+            |pool: &PoolConfig| PoolView::of(pool, ledger, problems.get(&pool.name), &active);
+        pools.iter().map(view).collect()
     }
 
     /// Any call, even one that changes nothing, ends a crash loop.

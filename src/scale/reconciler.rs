@@ -6,17 +6,17 @@ use std::{
 };
 
 use tokio::time::{sleep, timeout};
-use tracing::{info, warn};
-use xxhash_rust::xxh3::xxh3_64;
+use tracing::warn;
 
 use super::{
     config::{LauncherKind, PoolConfig},
+    draft::{Actions, Draft},
     launcher::{LaunchError, Launchers, Phase, read_log},
     ledger::{Launch, Ledger, Stage},
-    lifecycle::{Changes, Round},
+    lifecycle::Round,
     listing::Listing,
+    log::{end_of, log_changes},
     pools::{Pools, Status},
-    resize::Resize,
     store::{ReplicaReport, Store, Turn},
 };
 use crate::{discovery::Sources, fleet::InstanceId};
@@ -25,7 +25,6 @@ const ROUND: Duration = Duration::from_millis(200);
 const STOP_ALL_WITHIN: Duration = Duration::from_secs(60);
 /// Enough to send each engine its signal, in a hurry.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
-const LOG_END_CHARS: usize = 300;
 const SOURCE: &str = "pools";
 
 pub struct Reconciler {
@@ -38,14 +37,6 @@ pub struct Reconciler {
     /// By pool, for this round.
     problems: BTreeMap<String, String>,
     has_acted: bool,
-}
-
-/// What a saved ledger calls for.
-#[derive(Default)]
-struct Actions<'a> {
-    launches: Vec<(&'a PoolConfig, usize)>,
-    scales: Vec<(&'a PoolConfig, usize, Vec<InstanceId>)>,
-    stops: Vec<(LauncherKind, InstanceId)>,
 }
 
 impl Reconciler {
@@ -198,13 +189,20 @@ impl Reconciler {
         round: &Round,
         turn: &Turn,
     ) -> anyhow::Result<()> {
-        let (mut draft, mut actions) = (self.ledger.clone(), Actions::default());
-        self.note_settings(&mut draft, pools);
-        let changes = self.follow_engines(&mut draft, pools, round, turn, &mut actions);
+        let mut draft = Draft {
+            ledger: self.ledger.clone(),
+            actions: Actions::default(),
+            pools,
+            launchers: &self.launchers,
+        };
+        draft.note_settings(&self.pools.registrations.overrides(), self.has_acted);
+        let changes = draft.follow_engines(round, turn);
         for (id, has_served) in &changes.failed {
-            self.note_failure(&mut draft, pools, id, *has_served).await;
+            self.note_failure(&mut draft.ledger, pools, id, *has_served)
+                .await;
         }
-        self.resize(&mut draft, pools, round.now, &mut actions);
+        draft.resize(&self.pools.scheduler, round.now);
+        let (draft, actions) = (draft.ledger, draft.actions);
         if draft != self.ledger || !actions.stops.is_empty() || !actions.scales.is_empty() {
             self.commit(draft).await?;
         }
@@ -236,76 +234,6 @@ impl Reconciler {
         Ok(())
     }
 
-    /// A change of a pool, or a new router, gives a crash loop another chance.
-    fn note_settings(&self, draft: &mut Ledger, pools: &[PoolConfig]) {
-        let overrides = self.pools.registrations.overrides();
-        for pool in pools {
-            let settings =
-                xxh3_64(format!("{pool:?}{:?}", overrides.pools.get(&pool.name)).as_bytes());
-            let record = draft.pools.entry(pool.name.clone()).or_default();
-            if std::mem::replace(&mut record.settings, settings) != settings || !self.has_acted {
-                record.failures = None;
-            }
-        }
-    }
-
-    fn follow_engines(
-        &self,
-        draft: &mut Ledger,
-        pools: &[PoolConfig],
-        round: &Round,
-        turn: &Turn,
-        actions: &mut Actions,
-    ) -> Changes {
-        let configured = pools.iter().map(|pool| (pool.launcher, pool.name.clone()));
-        let recorded = draft
-            .engines
-            .values()
-            .map(|it| (it.launcher, it.pool.clone()));
-        let mut changes = Changes::default();
-        for (kind, name) in BTreeSet::from_iter(configured.chain(recorded)) {
-            let config = pools
-                .iter()
-                .find(|pool| pool.name == name && pool.launcher == kind);
-            // In a rolling upgrade, another replica may have a pool that this one has yet to get.
-            let is_others =
-                config.is_none() && turn.others.iter().any(|it| it.pools.contains(&name));
-            let Some(sighting) = self
-                .launchers
-                .sighting(kind, &name)
-                .ok()
-                .filter(|_| !is_others)
-            else {
-                continue;
-            };
-            round.follow(draft, (kind, &name), config, &sighting, &mut changes);
-            for found in sighting
-                .engines
-                .iter()
-                .filter(|it| it.phase != Phase::Ended)
-            {
-                match draft.engines.get_mut(&found.id) {
-                    Some(launch) if launch.stage.has_ended() => {
-                        actions.stops.push((kind, found.id.clone()))
-                    }
-                    Some(launch) if config.is_none_or(|pool| !launch.fits(pool)) => {
-                        launch.enter(
-                            Stage::Draining,
-                            Some("its pool has been removed, or has another role or model".into()),
-                            round.now,
-                        );
-                    }
-                    _ => {}
-                }
-            }
-        }
-        let in_use = BTreeSet::from_iter(draft.engines.values().map(|it| it.pool.clone()));
-        draft
-            .pools
-            .retain(|name, _| in_use.contains(name) || pools.iter().any(|it| it.name == *name));
-        changes
-    }
-
     /// The log of an engine that has served may hold prompts, so it is only shown behind the admin token.
     async fn note_failure(
         &self,
@@ -328,49 +256,6 @@ impl Reconciler {
         }
         let record = draft.pools.entry(launch.pool.clone()).or_default();
         record.note_failure(id, launch, SystemTime::now());
-    }
-
-    fn resize<'a>(
-        &self,
-        draft: &mut Ledger,
-        pools: &'a [PoolConfig],
-        now: SystemTime,
-        actions: &mut Actions<'a>,
-    ) {
-        let sighted = pools.iter().filter_map(|pool| {
-            Some((
-                pool,
-                self.launchers.sighting(pool.launcher, &pool.name).ok()?,
-            ))
-        });
-        let sighted = Vec::from_iter(sighted);
-        let resizes = Vec::from_iter(sighted.iter().map(|(pool, sighting)| Resize {
-            pool,
-            sighting,
-            now,
-        }));
-        let states = Vec::from_iter(resizes.iter().map(|resize| resize.state(draft)));
-        let plans = self.pools.scheduler.plan_pools(&states);
-        for (((pool, _), resize), (state, plan)) in
-            sighted.iter().zip(resizes).zip(states.iter().zip(plans))
-        {
-            if resize.is_rolling_out(draft) {
-                continue;
-            }
-            let missing = resize.apply(draft, state, &plan);
-            if pool.launcher == LauncherKind::Kubernetes {
-                actions.scales.extend(
-                    resize
-                        .scale(draft, &plan)
-                        .map(|(replicas, drained)| (*pool, replicas, drained)),
-                );
-            } else if draft.pools[&pool.name].may_launch(now)
-                // While a submission is unknown, another would probably be too.
-                && draft.of_pool(&pool.name).all(|(_, launch)| launch.stage != Stage::Unknown)
-            {
-                actions.launches.push((pool, missing));
-            }
-        }
     }
 
     /// Saves a token, and only then submits. Returns whether that went well.
@@ -435,8 +320,8 @@ impl Reconciler {
                 let Ok(mut sighting) = self.launchers.sighting(kind, &pool) else {
                     continue;
                 };
-                sighting.engines.retain(|it| it.phase != Phase::Ended);
-                for engine in &sighting.engines {
+                sighting.engines.retain(|_, it| it.phase != Phase::Ended);
+                for engine in sighting.engines.values() {
                     self.launchers.stop(kind, &engine.id).await.ok();
                 }
                 if sighting.engines.is_empty() {
@@ -444,59 +329,6 @@ impl Reconciler {
                 }
             }
             sleep(ROUND).await;
-        }
-    }
-}
-
-/// Its last lines, as one.
-fn end_of(log: &str) -> Option<String> {
-    let words = Vec::from_iter(
-        log.split(|it: char| it.is_whitespace() || it.is_control())
-            .filter(|it| !it.is_empty()),
-    );
-    let line = words.join(" ");
-    let start = line
-        .char_indices()
-        .nth_back(LOG_END_CHARS)
-        .map_or(0, |(at, _)| at);
-    (!line.is_empty()).then(|| line[start..].to_owned())
-}
-
-fn log_changes(old: &Ledger, new: &Ledger) {
-    for (pool, record) in &new.pools {
-        let before = old.pools.get(pool).cloned().unwrap_or_default();
-        if before.wanted != record.wanted {
-            info!(
-                pool,
-                from = before.wanted,
-                to = record.wanted,
-                reason = record.reason,
-                "resizing the pool"
-            );
-        }
-        if record.is_in_crash_loop() && !before.is_in_crash_loop() {
-            tracing::error!(
-                pool,
-                "its engines keep failing, so no more are launched until the pool is changed"
-            );
-        }
-    }
-    for (
-        id,
-        Launch {
-            pool,
-            stage,
-            reason,
-            ..
-        },
-    ) in &new.engines
-    {
-        match stage {
-            _ if old.engines.get(id).is_some_and(|it| it.stage == *stage) => {}
-            Stage::Unknown => info!(pool, instance = %id, "launching an engine"),
-            Stage::Stopped => info!(pool, instance = %id, reason, "stopping the engine"),
-            Stage::Failed => warn!(pool, instance = %id, reason, "the engine has failed"),
-            _ => {}
         }
     }
 }

@@ -8,16 +8,14 @@ use super::{
     ledger::{Decision, Ledger, Stage},
 };
 use crate::{
+    discovery::{DRAIN_LEAD, NEAR_ITS_LIMIT},
     fleet::InstanceId,
     schedule::{PoolPlan, PoolState},
 };
 
 const DECISIONS_KEPT: usize = 20;
-/// Before a job's time limit: its successor is launched this long and two start-ups ahead,
+/// Before a job's time limit: its successor is launched this long and two start-ups ahead.
 const SUCCESSION_LEAD: Duration = Duration::from_secs(120);
-/// and the job is drained this long ahead, successor or not.
-const LAST_CALL: Duration = Duration::from_secs(30);
-const NEAR_ITS_LIMIT: &str = "near its time limit";
 
 pub struct Resize<'a> {
     pub pool: &'a PoolConfig,
@@ -27,7 +25,7 @@ pub struct Resize<'a> {
 
 impl Resize<'_> {
     fn time_left(&self, id: &InstanceId) -> Option<Duration> {
-        let found = self.sighting.engines.iter().find(|it| it.id == *id)?;
+        let found = self.sighting.engines.get(id)?;
         Some(
             found
                 .killed_at?
@@ -40,8 +38,9 @@ impl Resize<'_> {
         let startup = ledger.pools.get(&self.pool.name).and_then(|it| it.startup);
         let lead = SUCCESSION_LEAD + 2 * startup.unwrap_or_default();
         // A job that is short beside its start-up should still serve for most of its time.
-        let has_served =
-            |left: Duration| ledger.engines[id].age(self.now) >= 2 * left.saturating_sub(LAST_CALL);
+        let has_served = |left: Duration| {
+            ledger.engines[id].age(self.now) >= 2 * left.saturating_sub(DRAIN_LEAD)
+        };
         ledger.engines[id].stage == Stage::Active
             && self
                 .time_left(id)
@@ -95,7 +94,7 @@ impl Resize<'_> {
             .partition(|id| ledger.engines[*id].stage != Stage::Draining);
 
         let is_due = |id: &&&InstanceId| {
-            has_successors || self.time_left(id).is_some_and(|left| left <= LAST_CALL)
+            has_successors || self.time_left(id).is_some_and(|left| left <= DRAIN_LEAD)
         };
         let drains = plan.surplus.iter().map(|id| (id, &*plan.reason));
         for (id, reason) in drains.chain(
@@ -122,10 +121,7 @@ impl Resize<'_> {
         }
         // What has yet to end counts towards `max`, apart from a job that is being succeeded.
         let is_present = |id: &InstanceId| {
-            self.sighting
-                .engines
-                .iter()
-                .any(|it| it.id == *id && it.phase != Phase::Ended)
+            (self.sighting.engines.get(id)).is_some_and(|it| it.phase != Phase::Ended)
         };
         let present = ledger.of_pool(name).filter(|(id, launch)| {
             (launch.stage.stays() || is_present(id)) && !expiring.contains(id)
@@ -217,7 +213,7 @@ mod tests {
         }
         let sighting = Sighting {
             at: at(now),
-            engines,
+            engines: engines.into_iter().map(|it| (it.id.clone(), it)).collect(),
             replicas: None,
             settles_in: Duration::ZERO,
         };

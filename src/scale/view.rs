@@ -1,6 +1,9 @@
 //! A pool as `/pools` shows it.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+};
 
 use serde::Serialize;
 
@@ -8,7 +11,7 @@ use super::{
     config::{LauncherKind, PoolConfig},
     ledger::{Decision, Ledger, PoolRecord, Stage},
 };
-use crate::fleet::{InstanceId, Registry, Role, State};
+use crate::fleet::{InstanceId, Role};
 
 #[derive(Debug, Serialize)]
 pub struct PoolView {
@@ -44,15 +47,11 @@ impl PoolView {
         pool: &PoolConfig,
         ledger: &Ledger,
         problem: Option<&String>,
-        registry: &Registry,
+        active: &BTreeSet<InstanceId>,
     ) -> Self {
         let record = ledger.pools.get(&pool.name).cloned().unwrap_or_default();
         let engines = || ledger.of_pool(&pool.name);
-        let is_active = |id| {
-            registry
-                .instance(id)
-                .is_some_and(|it| registry.state_of(it) == State::Active)
-        };
+        let is_active = |id: &InstanceId| active.contains(id);
         let staying = || engines().filter(|(_, launch)| launch.stage.stays());
         let active = staying().filter(|(id, _)| is_active(id)).count();
         let starting = || staying().filter(|(id, it)| !is_active(id) && it.stage != Stage::Active);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserializer, de::Error};
 
 /// Long enough to mean "never", and short enough to add to any clock.
-const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+pub const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
 /// From zero to ten years.
 pub fn bounded<'de, D: Deserializer<'de>>(reader: D) -> Result<Duration, D::Error> {
@@ -14,6 +14,11 @@ pub fn bounded<'de, D: Deserializer<'de>>(reader: D) -> Result<Duration, D::Erro
         return Err(Error::custom("expected ten years at most"));
     }
     Ok(duration)
+}
+
+/// The same as [`positive`], for a key that may be absent.
+pub fn some_positive<'de, D: Deserializer<'de>>(reader: D) -> Result<Option<Duration>, D::Error> {
+    positive(reader).map(Some)
 }
 
 /// More than zero, and ten years at most.

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::{
     batch_script,
-    engine::{LaunchError, Launched, log_tail},
+    engine::{LaunchError, Launched, Phase, log_tail},
     kubernetes::Cluster,
     process::{self, Processes},
     slurm::Jobs,
@@ -43,7 +43,7 @@ pub struct Platforms {
 pub struct Sighting {
     /// When it was asked.
     pub at: SystemTime,
-    pub engines: Vec<Launched>,
+    pub engines: BTreeMap<InstanceId, Launched>,
     /// A workload's wanted replicas.
     pub replicas: Option<usize>,
     /// A submission that has not shown after this long never happened.
@@ -184,9 +184,15 @@ impl Launchers {
         let own = engines
             .iter()
             .filter(|it| kind == LauncherKind::Kubernetes || it.pool() == pool);
+        // Slurm may list a token twice, and then the job that has not ended counts.
+        let (ended, alive): (Vec<_>, Vec<_>) = own.partition(|it| it.phase == Phase::Ended);
+        let engines = ended
+            .into_iter()
+            .chain(alive)
+            .map(|it| (it.id.clone(), it.clone()));
         Ok(Sighting {
             at: answer.at,
-            engines: own.cloned().collect(),
+            engines: engines.collect(),
             replicas: *replicas,
             settles_in: match kind {
                 LauncherKind::Slurm => self.platforms.slurm.timeout,

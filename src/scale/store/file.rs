@@ -2,16 +2,15 @@
 
 use std::{
     fs::{self, DirBuilder, File},
-    io::{self, Write},
+    io,
     os::unix::fs::DirBuilderExt,
     path::PathBuf,
 };
 
 use anyhow::Context;
-use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 
-use crate::scale::ledger::Ledger;
+use crate::{discovery::write_json, scale::ledger::Ledger};
 
 pub struct LedgerFile {
     pub folder: PathBuf,
@@ -54,17 +53,8 @@ impl LedgerFile {
     }
 
     pub async fn save(&self, ledger: &Ledger) -> anyhow::Result<()> {
-        let (folder, path, json) = (
-            self.folder.clone(),
-            self.path(),
-            serde_json::to_vec_pretty(ledger)?,
-        );
-        let writing = spawn_blocking(move || {
-            let mut draft = NamedTempFile::new_in(folder)?;
-            draft.write_all(&json)?;
-            draft.as_file().sync_all()?;
-            draft.persist(path).map(drop).map_err(io::Error::from)
-        });
+        let (path, ledger) = (self.path(), ledger.clone());
+        let writing = spawn_blocking(move || write_json(&path, &ledger));
         (writing.await?).with_context(|| format!("cannot write {}", self.path().display()))
     }
 }

@@ -1,7 +1,7 @@
 //! Divides each role's size between its pools, and picks the engines that can go.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -40,8 +40,8 @@ pub struct PoolPlan {
 #[derive(Default)]
 struct Side {
     count: usize,
-    /// Those that belong to pools, each with its pool.
-    members: Vec<(usize, InstanceId)>,
+    /// Those that belong to pools, each with its pool. The one that matters least is first.
+    members: VecDeque<(usize, InstanceId)>,
 }
 
 impl Scheduler {
@@ -207,7 +207,7 @@ impl<'a> Planner<'a> {
                     .or_default();
                 side.count +=
                     usize::from(instance.is_none_or(|it| registry.state_of(it) != State::Paused));
-                side.members.push((at, id.clone()));
+                side.members.push_back((at, id.clone()));
             }
         }
         for instance in registry
@@ -224,24 +224,27 @@ impl<'a> Planner<'a> {
                 sides.entry(side_of(instance)).or_default().count += 1;
             }
         }
+        for side in sides.values_mut() {
+            (side.members.make_contiguous()).sort_by_cached_key(|(_, id)| self.worth(id));
+        }
         self.sides = sides;
     }
 
     /// Takes out the member that matters least, of those that `is_meant` accepts by pool and role.
     fn remove(&mut self, is_meant: impl Fn(usize, Role) -> bool) -> bool {
-        let candidates = self
-            .sides
-            .iter()
-            .flat_map(|(&role, side)| side.members.iter().map(move |(at, id)| (role, *at, id)));
-        let candidates = candidates.filter(|&(role, at, id)| {
-            let (pool, plan) = (&self.pools[at], &self.plans[at]);
-            let last = pool.members.iter().rfind(|id| !plan.surplus.contains(id));
-            is_meant(at, role)
+        let may_go = |role, (at, id): &(usize, InstanceId)| {
+            let (pool, plan) = (&self.pools[*at], &self.plans[*at]);
+            let last = || pool.members.iter().nth_back(plan.surplus.len());
+            is_meant(*at, role)
                 && plan.wanted > pool.min
-                && (!pool.shrinks_from_the_end || last == Some(id))
+                && (!pool.shrinks_from_the_end || last() == Some(id))
+        };
+        let firsts = self.sides.iter().filter_map(|(&role, side)| {
+            let place = side.members.iter().position(|it| may_go(role, it))?;
+            Some((role, place, side.members[place].clone()))
         });
-        let least = candidates.min_by_key(|&(.., id)| self.worth(id));
-        let Some((role, at, id)) = least.map(|(role, at, id)| (role, at, id.clone())) else {
+        let Some((role, place, (at, id))) = firsts.min_by_key(|(.., (_, id))| self.worth(id))
+        else {
             return false;
         };
         let registry = &self.state.registry;
@@ -249,7 +252,7 @@ impl<'a> Planner<'a> {
             .instance(&id)
             .is_some_and(|it| registry.state_of(it) == State::Paused);
         let side = self.sides.entry(role).or_default();
-        side.members.retain(|member| member.1 != id);
+        side.members.remove(place);
         side.count -= usize::from(!is_paused);
         self.plans[at].wanted -= 1;
         self.plans[at].surplus.push(id);
