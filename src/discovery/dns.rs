@@ -1,6 +1,6 @@
 //! Instances behind a DNS name, such as a headless service: one for each address.
 
-use std::{collections::HashSet, future, io, net::IpAddr, time::Duration};
+use std::{collections::HashSet, io, net::IpAddr, time::Duration};
 
 use futures_util::future::join_all;
 use serde::Deserialize;
@@ -67,10 +67,6 @@ impl DnsConfig {
 
 /// For ever: follows the names.
 pub async fn watch_dns(configs: Vec<DnsConfig>, scheduler: Scheduler, sources: Sources) {
-    if configs.is_empty() {
-        sources.reconcile(&scheduler, Source::Dns, Vec::new());
-        return future::pending().await;
-    }
     let mut back_off = BackOff::new(INTERVAL, LONGEST_WAIT);
     loop {
         let answers = join_all(configs.iter().map(|config| resolve(&config.server.url))).await;

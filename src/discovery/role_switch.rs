@@ -1,12 +1,15 @@
 //! Logs each role move, and tells SGLang its new role once it has drained.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
 use http::{Request, header::CONTENT_TYPE};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, timeout},
+};
 
 use crate::{
     client::Client,
@@ -34,6 +37,8 @@ struct Switch {
 /// For ever.
 pub async fn switch_roles(scheduler: Scheduler, client: Client) {
     let (mut changes, mut logged) = (scheduler.changes(), 0);
+    // A switch can take minutes, and the others' instances are out of service meanwhile.
+    let (mut running, mut under_way) = (JoinSet::new(), BTreeSet::new());
     loop {
         changes.mark_unchanged();
         for moved in scheduler.read(|registry| moves_since(registry, &mut logged)) {
@@ -50,17 +55,19 @@ pub async fn switch_roles(scheduler: Scheduler, client: Client) {
             return;
         }
         sleep(POLL).await;
+        while let Some(Ok(instance)) = running.try_join_next() {
+            under_way.remove(&instance);
+        }
         for switch in switches {
             let is_pending = |registry: &Registry| {
                 let instance = registry.instance(&switch.instance);
                 instance.is_some_and(|instance| instance.switching_to() == Some(switch.to))
             };
-            if scheduler.read(is_pending) && scheduler.may_switch(&switch.instance) {
-                let outcome = switch.run(&client).await;
-                let outcome = outcome
-                    .map_err(|error| format!("its switch to {} failed: {error:#}", switch.to));
-                scheduler
-                    .update(|registry, now| registry.end_switch(&switch.instance, outcome, now));
+            if scheduler.read(is_pending)
+                && scheduler.may_switch(&switch.instance)
+                && under_way.insert(switch.instance.clone())
+            {
+                running.spawn(switch.finish(scheduler.clone(), client.clone()));
             }
         }
     }
@@ -95,6 +102,14 @@ fn pending_switches(registry: &Registry) -> Vec<Switch> {
 }
 
 impl Switch {
+    async fn finish(self, scheduler: Scheduler, client: Client) -> InstanceId {
+        let outcome = self.run(&client).await;
+        let outcome =
+            outcome.map_err(|error| format!("its switch to {} failed: {error:#}", self.to));
+        scheduler.update(|registry, now| registry.end_switch(&self.instance, outcome, now));
+        self.instance
+    }
+
     async fn run(&self, client: &Client) -> anyhow::Result<()> {
         let switching = async {
             let mut body = json!({"new_role": self.to});

@@ -6,7 +6,11 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 use strum::IntoStaticStr;
 
-use super::{load::endpoint::StreamStatus, prefix::index::PrefixIndex, scheduler::Scheduler};
+use super::{
+    load::endpoint::{EndpointLoad, StreamStatus},
+    prefix::index::PrefixIndex,
+    scheduler::Scheduler,
+};
 use crate::{
     fleet::EndpointKey,
     protocol::kv_events::{CacheEvent, Tier},
@@ -107,9 +111,15 @@ impl Scheduler {
     }
 
     pub fn cache_reports(&self) -> FxHashMap<EndpointKey, CacheReport> {
+        self.cache_reports_of(None)
+    }
+
+    /// Of one instance's endpoints, or without one of all.
+    pub fn cache_reports_of(&self, id: Option<&str>) -> FxHashMap<EndpointKey, CacheReport> {
         self.0.read(|state, _| {
             let index = &state.affinity.index;
-            let reports = state.loads.iter().map(|load| {
+            let is_meant = |load: &&EndpointLoad| id.is_none_or(|id| *load.target.instance == *id);
+            let reports = state.loads.iter().filter(is_meant).map(|load| {
                 let (slot, events) = (load.key.slot(), &load.events);
                 let doubt = index.doubt(slot);
                 let report = CacheReport {

@@ -78,27 +78,33 @@ impl OverridesSync {
             .iter()
             .filter(|(key, entry)| entry.value() != self.seen.get(*key));
         let keys = Vec::from_iter(differing.map(|(key, _)| key.clone()));
-        if keys.is_empty() || self.adopt_keys(&keys).await.is_ok() {
+        if keys.is_empty() {
             return Ok(());
+        } else if let Ok(outcome) = self.adopt_keys(&keys).await {
+            return outcome;
         }
         let mut outcome = Ok(());
         for key in keys.chunks(1) {
-            let adopted = self.adopt_keys(key).await;
-            outcome = outcome
-                .and(adopted.with_context(|| format!("cannot apply the shared {:?}", key[0])));
+            let adopted = self
+                .adopt_keys(key)
+                .await
+                .with_context(|| refusal_of(&key[0]));
+            outcome = outcome.and(adopted.flatten());
         }
         outcome
     }
 
-    async fn adopt_keys(&mut self, keys: &[String]) -> anyhow::Result<()> {
+    /// The outer error means that none was applied, and the inner one that some could not be read.
+    async fn adopt_keys(&mut self, keys: &[String]) -> anyhow::Result<anyhow::Result<()>> {
         let (mut seen, mut outcome) = (self.seen.clone(), Ok(()));
         let amend = |overrides: &mut Overrides| {
             // A key that was changed here a moment ago is left alone: that write is the newest.
             let before = flatten(overrides);
             let keys = Vec::from_iter(keys.iter().filter(|key| before.get(*key) == seen.get(*key)));
-            outcome = keys
-                .iter()
-                .try_for_each(|key| set(overrides, key, self.entries.0[*key].value()));
+            let applied = keys.iter().map(|key| {
+                set(overrides, key, self.entries.0[*key].value()).with_context(|| refusal_of(key))
+            });
+            outcome = applied.fold(Ok(()), Result::and);
             let mut after = flatten(overrides);
             for key in keys {
                 seen.remove(key);
@@ -107,8 +113,12 @@ impl OverridesSync {
         };
         self.registrations.amend(amend).await?;
         self.seen = seen;
-        outcome
+        Ok(outcome)
     }
+}
+
+fn refusal_of(key: &str) -> String {
+    format!("cannot apply the shared {key:?}")
 }
 
 fn now_ms() -> u64 {

@@ -28,12 +28,13 @@ pub(super) async fn report_quotas(
             sent.get(name)
                 .is_none_or(|last| report.has_news_since(last))
         });
+        let mut bytes = 0;
         if !news.is_empty() {
             sent.extend(news.clone());
-            let bytes = store.send(&[Message::Quotas(news)]).await?;
-            // Many busy tenants are reported less often, to stay within ten megabytes a second.
-            sleep(Duration::from_micros(bytes as u64 / 10).max(SHORTEST_INTERVAL)).await;
+            bytes = store.send(&[Message::Quotas(news)]).await?;
         }
+        // Many busy tenants are reported less often, to stay within ten megabytes a second.
+        sleep(Duration::from_micros(bytes as u64 / 10).max(SHORTEST_INTERVAL)).await;
         let _ = timeout_at(heartbeat, tenants.quota_changed()).await;
     }
 }

@@ -9,10 +9,12 @@ use percent_encoding::percent_decode_str;
 use serde_json::json;
 
 use crate::{
-    fleet::ModelCard,
+    fleet::{ModelCard, Target},
     schedule::{Alias, Scheduler},
     tenant::Terms,
 };
+
+const KINDS_COMPARED: usize = 8;
 
 /// Absent for a model that is configured, and that no engine lists.
 type Cards = BTreeMap<Arc<str>, Option<ModelCard>>;
@@ -59,7 +61,16 @@ fn cards(scheduler: &Scheduler) -> Cards {
     let known = scheduler.readiness();
     let mut described = BTreeMap::from_iter(known.models.keys().map(|model| (model.clone(), None)));
     scheduler.read(|registry| {
-        for target in registry.endpoints().map(|endpoint| endpoint.target()) {
+        let mut kinds: Vec<&Target> = Vec::new();
+        for target in registry.endpoints().map(|endpoint| &**endpoint.target()) {
+            // Replicas of one engine, with all their adapters, are read once.
+            let is_alike = |it: &&Target| {
+                it.context_length == target.context_length && it.models == target.models
+            };
+            if kinds.iter().rev().take(KINDS_COMPARED).any(is_alike) {
+                continue;
+            }
+            kinds.push(target);
             let instance = registry.instance(&target.instance);
             let facts = instance.and_then(|instance| instance.facts(&target.address));
             for model in &target.models {

@@ -17,6 +17,7 @@ use super::{
     error::ApiError,
     extract::{Id, Params, parse},
     json_body::JsonBody,
+    render::render,
     state::AdminState,
 };
 use crate::{
@@ -47,18 +48,21 @@ struct Filter {
 async fn list(
     State(state): State<AdminState>,
     Params(filter): Params<Filter>,
-) -> Result<Json<Listing>, ApiError> {
+) -> Result<Response, ApiError> {
     let role: Option<Role> = parse("role", filter.role)?;
     let wanted: Option<fleet::State> = parse("state", filter.state)?;
-    let mut listing = Listing::of(&state, None);
-    listing.instances.retain(|view| {
-        role.is_none_or(|role| view.role == role)
-            && wanted.is_none_or(|wanted| view.state == wanted)
-    });
-    listing
-        .unscheduled
-        .retain(|view| wanted.is_none() && (role.is_none() || view.engine.role == role));
-    Ok(Json(listing))
+    render(move || {
+        let mut listing = Listing::of(&state, None);
+        listing.instances.retain(|view| {
+            role.is_none_or(|role| view.role == role)
+                && wanted.is_none_or(|wanted| view.state == wanted)
+        });
+        listing
+            .unscheduled
+            .retain(|view| wanted.is_none() && (role.is_none() || view.engine.role == role));
+        Json(listing)
+    })
+    .await
 }
 
 async fn show(State(state): State<AdminState>, Id(id): Id) -> Result<Response, ApiError> {

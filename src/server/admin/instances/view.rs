@@ -118,7 +118,7 @@ impl Listing {
                 }
             }
         }
-        let mut caches = state.scheduler.cache_reports();
+        let mut caches = state.scheduler.cache_reports_of(id);
         for instance in &mut instances {
             for endpoint in &mut instance.endpoints {
                 endpoint.cache = caches.remove(&endpoint.key).unwrap_or_default();
