@@ -5,14 +5,13 @@
 
 use std::{
     collections::BTreeSet,
-    panic,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::ensure;
 use serde_json::{Map, Value};
-use tokio::{runtime::Handle, signal::unix::Signal, task::spawn_blocking, time::timeout};
+use tokio::{runtime::Handle, signal::unix::Signal, time::timeout};
 use toml::Table;
 use tracing::{error, info, warn};
 use xxhash_rust::xxh3::xxh3_64;
@@ -29,7 +28,7 @@ use crate::{
     fleet::Source,
     scale::Pools,
     schedule::{Aliases, Scheduler, Settings},
-    telemetry::Telemetry,
+    telemetry::{Telemetry, run_blocking},
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -85,15 +84,11 @@ impl Reloader {
     pub async fn watch(mut self, mut hangup: Signal) {
         loop {
             let asked = timeout(LOOK_EVERY, hangup.recv()).await.is_ok();
-            let looked = spawn_blocking(move || {
+            let look = move || {
                 self.look(asked);
                 self
-            });
-            match looked.await {
-                Ok(reloader) => self = reloader,
-                Err(error) if error.is_panic() => panic::resume_unwind(error.into_panic()),
-                Err(_cancelled) => return,
-            }
+            };
+            self = run_blocking(look).await;
         }
     }
 

@@ -28,7 +28,7 @@ use tokio::time::Instant;
 pub use self::head::{Head, HeaderLines};
 #[cfg(feature = "tls")]
 pub use self::tls::crypto_provider;
-use self::{connector::Connector, pool::Pools};
+use self::{connector::Connector, pool::ConnectionPools};
 pub use self::{
     error::TransportError,
     options::ClientOptions,
@@ -48,7 +48,7 @@ pub struct Client(Arc<Shared>);
 
 struct Shared {
     connector: Connector,
-    pools: Pools,
+    pools: ConnectionPools,
     authorization: ArcSwapOption<String>,
 }
 
@@ -63,7 +63,7 @@ impl Client {
     pub fn new(options: ClientOptions) -> Self {
         let client = Self(Arc::new(Shared {
             connector: Connector::new(&options),
-            pools: Pools::new(options.idle_timeout),
+            pools: ConnectionPools::new(options.idle_timeout),
             authorization: ArcSwapOption::empty(),
         }));
         client.set_api_key(options.api_key.as_deref());

@@ -10,12 +10,12 @@ use tokio::time::Instant;
 use super::connection::Connection;
 use crate::fleet::Address;
 
-pub struct Pools {
-    by_address: DashMap<Address, Arc<Pool>, FxBuildHasher>,
+pub struct ConnectionPools {
+    by_address: DashMap<Address, Arc<ConnectionPool>, FxBuildHasher>,
     max_idle: Duration,
 }
 
-impl Pools {
+impl ConnectionPools {
     pub fn new(max_idle: Duration) -> Self {
         Self {
             by_address: DashMap::default(),
@@ -23,12 +23,12 @@ impl Pools {
         }
     }
 
-    pub fn of(&self, address: &Address) -> Arc<Pool> {
+    pub fn of(&self, address: &Address) -> Arc<ConnectionPool> {
         if let Some(pool) = self.by_address.get(address) {
             return pool.clone();
         }
         let empty = || {
-            Arc::new(Pool {
+            Arc::new(ConnectionPool {
                 idle: Mutex::default(),
                 max_idle: self.max_idle,
             })
@@ -50,12 +50,12 @@ impl Pools {
 }
 
 /// The idle connections to one server, oldest first.
-pub struct Pool {
+pub struct ConnectionPool {
     idle: Mutex<VecDeque<(Connection, Instant)>>,
     max_idle: Duration,
 }
 
-impl Pool {
+impl ConnectionPool {
     /// The newest is the least likely to have been closed, and leaves spare ones to expire.
     pub fn take(&self) -> Option<Connection> {
         loop {

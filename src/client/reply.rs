@@ -14,7 +14,7 @@ use super::{
     connection::Connection,
     decoder::{BodyDecoder, HeadDecoder},
     error::TransportError,
-    pool::Pool,
+    pool::ConnectionPool,
 };
 
 pub struct Reply {
@@ -24,14 +24,14 @@ pub struct Reply {
     /// Gone once the body has ended.
     connection: Option<Connection>,
     /// Where the connection goes after the body, unless it cannot be used again.
-    pool: Option<Arc<Pool>>,
+    pool: Option<Arc<ConnectionPool>>,
 }
 
 impl Reply {
     /// Waits for the head. `None` if the connection ends before a single byte comes.
     pub(super) async fn receive(
         mut connection: Connection,
-        pool: Option<Arc<Pool>>,
+        pool: Option<Arc<ConnectionPool>>,
     ) -> Result<Option<Self>, TransportError> {
         let mut decoder = HeadDecoder::default();
         let (head, body) = loop {

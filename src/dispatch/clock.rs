@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::wire::duration::LONGEST;
+
 /// The time, in the form that the core takes.
 pub fn now() -> std::time::Instant {
     Instant::now().into_std()
@@ -11,6 +13,5 @@ pub fn now() -> std::time::Instant {
 
 /// `wait` after `start`, without overflow however long a user has set it.
 pub fn after(start: Instant, wait: Duration) -> Instant {
-    const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 86_400);
-    start + wait.min(TEN_YEARS)
+    start + wait.min(LONGEST)
 }

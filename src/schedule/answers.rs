@@ -238,12 +238,12 @@ impl Answer {
     /// be half the target.
     fn measure_slack(&mut self, loads: &Loads, used_share: f64, target_gap: f64, now: f64) -> f64 {
         let decode = &loads[self.endpoint].decode;
-        let gap = decode.gap_at(decode.answering_kv + decode.starting_kv);
+        let gap = decode.likely_gap(decode.answering_kv + decode.starting_kv, target_gap);
         let (elapsed, tokens) = (self.last_seen).map_or((0.0, 0.0), |(_, tokens)| {
             (now - self.began, f64::from(tokens))
         });
         let to_come = (self.expected_tokens as f64 * used_share - tokens).max(0.0);
-        let to_earn = to_come * (target_gap - gap.unwrap_or(target_gap / 2.0));
+        let to_earn = to_come * (target_gap - gap);
         *self.slack.insert(tokens * target_gap - elapsed + to_earn)
     }
 

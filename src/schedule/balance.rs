@@ -1,4 +1,4 @@
-//! The evidence that a pool of Ps and Ds would do better with one engine on the other side.
+//! The evidence that a team of Ps and Ds would do better with one engine on the other side.
 //!
 //! Each side's demand is counted in whole engines. A move gains what it takes off the busier side,
 //! and the gain adds up over time: a large imbalance pays for a move soon, and a small one never.
@@ -30,9 +30,9 @@ const REVERSAL_FACTOR: f64 = 3.0;
 const MOST_REVERSALS: i32 = 6;
 
 /// Names the Ps and Ds that can pair with each other.
-pub type PoolId = (BaseModelId, Protocol, Option<Arc<str>>);
+pub type TeamId = (BaseModelId, Protocol, Option<Arc<str>>);
 
-pub fn pool_of(load: &EndpointLoad) -> Option<PoolId> {
+pub fn team_of(load: &EndpointLoad) -> Option<TeamId> {
     let target = &load.target;
     target.role.opposite()?;
     Some((load.base_model, target.protocol?, target.group.clone()))
@@ -93,7 +93,7 @@ impl Direction {
 
 #[derive(Debug, Default)]
 pub struct Balances {
-    pub pools: BTreeMap<PoolId, Balance>,
+    pub teams: BTreeMap<TeamId, Balance>,
     /// Set while another replica decides.
     pub is_follower: bool,
     pub last_tick: f64,
@@ -103,7 +103,7 @@ impl Balances {
     /// A prefill on a D is the Ps' demand only if it `is_relief` for them.
     pub fn note_prefill(&mut self, load: &EndpointLoad, work: f64, is_relief: bool) {
         if load.target.role == Role::Decode
-            && let Some(balance) = pool_of(load).and_then(|pool| self.pools.get_mut(&pool))
+            && let Some(balance) = team_of(load).and_then(|team| self.teams.get_mut(&team))
         {
             const KEEP: f64 = 1.0 - 1.0 / 32.0;
             balance.relief_work = balance.relief_work * KEEP + work * f64::from(is_relief);

@@ -12,12 +12,9 @@ use super::{
     order::{BaseModelId, QueueKey, TenantId},
     origin::Origin,
     prompt::Prompt,
-    settings::Split,
 };
 use crate::{
-    fleet::{
-        EndpointKey, Instance, InstanceId, Readiness, Registry, Role, State, Suspects, Target,
-    },
+    fleet::{EndpointKey, InstanceId, Readiness, Role, Suspects, Target},
     protocol::{BillingHeader, PromptPart, kv_events::SessionIds},
 };
 
@@ -25,6 +22,17 @@ use crate::{
 const USUAL_OUTPUT: u32 = 256;
 /// Clients often set limits far above what they get.
 const LONGEST_LIKELY_OUTPUT: u32 = 4096;
+
+/// The tenant of callers that no key and no header assigns to another.
+pub const DEFAULT_TENANT: &str = "default";
+
+/// The tokens that an answer with this `limit` is taken to have, for quotas and for room alike.
+pub fn expected_output(limit: Option<u32>) -> u64 {
+    limit
+        .unwrap_or(USUAL_OUTPUT)
+        .clamp(1, LONGEST_LIKELY_OUTPUT)
+        .into()
+}
 
 /// A model that can be served now.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -102,7 +110,7 @@ impl Demand {
         let name = self
             .tenant
             .as_ref()
-            .map_or("default", |tenant| &tenant.name);
+            .map_or(DEFAULT_TENANT, |tenant| &tenant.name);
         xxh3_64(name.as_bytes())
     }
 
@@ -122,11 +130,7 @@ impl Demand {
     pub(super) fn expected_output(&self) -> u64 {
         match self.shape {
             Shape::OneLeg => 0,
-            _ => self
-                .max_output
-                .unwrap_or(USUAL_OUTPUT)
-                .clamp(1, LONGEST_LIKELY_OUTPUT)
-                .into(),
+            _ => expected_output(self.max_output),
         }
     }
 
@@ -199,37 +203,6 @@ impl Pins {
     pub fn is_empty(&self) -> bool {
         self.prefill.is_none() && self.decode.is_none() && self.hybrid.is_none()
     }
-}
-
-/// Refuses a pin unless it names an active instance of that role and model.
-pub fn check_pin(
-    registry: &Registry,
-    split: Split,
-    model: &str,
-    role: Role,
-    id: &str,
-) -> Result<(), Refusal> {
-    let has_role = |found: &Instance| {
-        let may_serve_whole = split == Split::Elastic && found.serving_as().opposite().is_some();
-        found.serving_as() == role || (role == Role::Hybrid && may_serve_whole)
-    };
-    let serves_model = |found| {
-        registry
-            .endpoints_of(found)
-            .any(|one| one.target().serves(model))
-    };
-    let (why, transient) = match registry.instance(id) {
-        None => ("does not exist", false),
-        Some(found) if !has_role(found) => ("has another role", false),
-        Some(found) if registry.state_of(found) != State::Active => ("is not active", true),
-        Some(found) if !serves_model(found) => ("does not serve this model", false),
-        Some(_) => return Ok(()),
-    };
-    Err(Refusal::BadPin {
-        role,
-        why,
-        transient,
-    })
 }
 
 /// One image, sound or video that needs an E.

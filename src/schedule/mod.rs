@@ -15,6 +15,7 @@ mod balance;
 mod cache_view;
 mod config;
 mod demand;
+mod estimates;
 mod lease;
 mod load;
 mod lock;
@@ -38,7 +39,11 @@ mod state;
 pub use alias::{Alias, AliasChange, AliasError, AliasTarget, Aliases, Weights, check_alias};
 pub use cache_view::{CacheReport, CacheView, StreamChange};
 pub use config::{IndexConfig, LatencyTargets, QueueConfig, SchedulerConfig};
-pub use demand::{Demand, EncodeDemand, ModelOffer, Pins, Refusal, Shape, TenantShare};
+pub use demand::{
+    DEFAULT_TENANT, Demand, EncodeDemand, ModelOffer, Pins, Refusal, Shape, TenantShare,
+    expected_output,
+};
+pub use estimates::EndpointEstimate;
 pub use lease::{Admission, Lease, Legs, Placement, Ticket};
 pub use load::endpoint::StreamStatus;
 pub use origin::Origin;

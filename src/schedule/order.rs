@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 /// A request yields to later ones for this many times its own prefill time.
 const PATIENCE: f64 = 10.0;
 /// Sizes are rounded down to this much work, so that similar requests keep their order.
@@ -11,6 +13,11 @@ const ASSUMED_SPEED: f64 = 10_000.0;
 
 /// A hash of the base model whose endpoints serve a request. Its adapters share the same queue.
 pub type BaseModelId = u64;
+
+pub fn base_model_id(name: &str) -> BaseModelId {
+    xxh3_64(name.as_bytes())
+}
+
 /// A hash of a tenant's name.
 pub type TenantId = u64;
 
@@ -41,10 +48,15 @@ impl QueueKey {
     }
 }
 
+/// The most seconds that a request gives up, to shorter ones or for a cache.
+pub fn longest_yield(max_wait: Duration) -> f64 {
+    max_wait.as_secs_f64() / 2.0
+}
+
 /// Arrival plus size, so that short prompts pass long ones but only for so long.
 pub fn due_micros(arrived: f64, work: f64, speed: Option<f64>, max_wait: Duration) -> u64 {
     let seconds = (work / SIZE_STEP).floor() * SIZE_STEP / speed.unwrap_or(ASSUMED_SPEED);
-    let yields_for = (PATIENCE * seconds).min(max_wait.as_secs_f64() / 2.0);
+    let yields_for = (PATIENCE * seconds).min(longest_yield(max_wait));
     ((arrived + yields_for) * 1e6) as u64
 }
 

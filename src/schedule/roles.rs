@@ -1,11 +1,11 @@
-//! Measures each pool of Ps and Ds, and moves a movable instance once its [`Balance`] pays for that.
+//! Measures each team of Ps and Ds, and moves a movable instance once its [`Balance`] pays for that.
 
 use std::{collections::BTreeMap, mem};
 
 use super::{
-    balance::{Balance, Direction, PoolId, Sides, pool_of},
+    balance::{Balance, Direction, Sides, TeamId, team_of},
     load::endpoint::EndpointLoad,
-    select::room::capacity,
+    select::room::answers_use,
     settings::Split,
     state::SchedulerState,
 };
@@ -18,29 +18,29 @@ const SESSION_DEMAND: f64 = 1.15;
 
 pub fn move_roles(state: &mut SchedulerState) {
     let seconds = state.time.now - mem::replace(&mut state.balances.last_tick, state.time.now);
-    let mut known = mem::take(&mut state.balances.pools);
+    let mut known = mem::take(&mut state.balances.teams);
     if state.settings.prefill_decode_split == Split::Never || !state.registry.has_movable() {
         return;
     }
-    let mut members: BTreeMap<PoolId, Vec<&EndpointLoad>> = BTreeMap::new();
+    let mut members: BTreeMap<TeamId, Vec<&EndpointLoad>> = BTreeMap::new();
     for load in state.loads.iter() {
-        if let Some(pool) = pool_of(load) {
-            members.entry(pool).or_default().push(load);
+        if let Some(team) = team_of(load) {
+            members.entry(team).or_default().push(load);
         }
     }
     let (mut balances, mut moves) = (BTreeMap::new(), Vec::new());
     for (id, members) in members {
         let mut balance = known.remove(&id).unwrap_or_default();
-        moves.extend(Pool { state, members }.follow(&mut balance, seconds));
+        moves.extend(Team { state, members }.follow(&mut balance, seconds));
         balances.insert(id, balance);
     }
-    state.balances.pools = balances;
+    state.balances.teams = balances;
     for (id, to, cause) in moves {
         state.registry.move_role(&id, to, cause, state.time.instant);
     }
 }
 
-struct Pool<'a> {
+struct Team<'a> {
     state: &'a SchedulerState,
     members: Vec<&'a EndpointLoad>,
 }
@@ -55,7 +55,7 @@ struct Loss {
     endpoints: f64,
 }
 
-impl<'a> Pool<'a> {
+impl<'a> Team<'a> {
     fn follow(&self, balance: &mut Balance, seconds: f64) -> Option<(InstanceId, Role, MoveCause)> {
         let (state, now) = (self.state, self.state.time.now);
         let target = state.targets.ttft.as_secs_f64();
@@ -80,7 +80,7 @@ impl<'a> Pool<'a> {
                 balance.forget_evidence();
                 continue;
             };
-            // A pool that has lost a whole side serves nobody, whatever it has cached.
+            // A team that has lost a whole side serves nobody, whatever it has cached.
             let is_paid = engines[to] == 0.0 || surplus * engines.prefill.max(1.0) >= loss.seconds;
             if is_paid && balance.gain(engines, direction, loss.endpoints) > 0.0 {
                 balance.note_move(to, now, target);
@@ -131,7 +131,7 @@ impl<'a> Pool<'a> {
             demand.prefill += prefills * for_prefill_side;
             demand.decode += prefills * (1.0 - for_prefill_side);
 
-            let answers = self.answers_on(load);
+            let answers = answers_use(self.state, load);
             knows_decode &= answers.is_some();
             demand.decode += answers.unwrap_or(0.0).min(2.0) * (1.0 - busy);
             let first_in_line = load.line.heads().next();
@@ -148,24 +148,6 @@ impl<'a> Pool<'a> {
         }
         demand.decode = demand.decode.max(sessions);
         (demand, knows_decode)
-    }
-
-    /// The share of an endpoint that its answers take, if one of its limits is known.
-    fn answers_on(&self, load: &EndpointLoad) -> Option<f64> {
-        let (state, is_decode) = (self.state, load.target.role == Role::Decode);
-        let workload = load.workload(&state.registry);
-        let kv = match is_decode {
-            true => workload.kv.saturating_sub(load.decode.starting_kv),
-            false => load.decode.answering_kv,
-        };
-        let target_gap = state.targets.itl.as_secs_f64();
-        let by_kv = load
-            .decode
-            .utilisation(kv, capacity(state, load), target_gap);
-        let cap = state.settings.batch_cap.filter(|_| is_decode);
-        let by_cap = cap.map(|cap| workload.requests as f64 / f64::from(cap));
-        let known = [by_kv, by_cap, (kv == 0).then_some(0.0)];
-        known.into_iter().flatten().reduce(f64::max)
     }
 
     fn serves_whole(&self, load: &EndpointLoad) -> bool {

@@ -92,10 +92,6 @@ impl Scheduler {
         })
     }
 
-    pub fn set_settings(&self, settings: Settings) {
-        self.0.change(|state, _| state.set_settings(settings));
-    }
-
     /// The waiting requests of each model that has any.
     pub fn queue_depths(&self) -> Vec<(Arc<str>, usize)> {
         self.0.read(|state, queue| {
@@ -110,16 +106,6 @@ impl Scheduler {
     /// How long a caller should hold a [`Ticket`].
     pub fn queue_max_wait(&self) -> Duration {
         self.0.read(|_, queue| queue.config.max_wait)
-    }
-
-    /// Prefill tokens per second, for each endpoint whose speed has been learned.
-    pub fn speeds(&self) -> Vec<(EndpointKey, f64)> {
-        self.0.read(|state, _| {
-            let loads = state.loads.iter();
-            loads
-                .filter_map(|load| Some((load.key, load.backlog.speed().per_second()?)))
-                .collect()
-        })
     }
 
     /// An upper estimate of the prefix index's size, in bytes.

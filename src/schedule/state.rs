@@ -7,15 +7,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use xxhash_rust::xxh3::xxh3_64;
-
 use super::{
     answers::Answers,
     balance::Balances,
     config::{LatencyTargets, SchedulerConfig},
     load::endpoint::{EndpointLoad, Loads},
     openings::Openings,
-    order::BaseModelId,
+    order::{BaseModelId, base_model_id},
     prefix::{affinity::Affinity, index::PrefixIndex},
     select::models::Models,
     settings::Settings,
@@ -91,7 +89,7 @@ impl SchedulerState {
         let known = self.models.get(name).map(|model| model.base_model);
         known
             .filter(|&id| id != 0)
-            .unwrap_or_else(|| xxh3_64(name.as_bytes()))
+            .unwrap_or_else(|| base_model_id(name))
     }
 
     pub fn sample_sizes(&mut self) {

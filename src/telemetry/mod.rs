@@ -18,6 +18,7 @@ mod state;
 mod stats;
 mod tasks;
 
+pub use blocking::run_blocking;
 pub use clock::unix_time;
 pub use config::{TelemetryConfig, TelemetryError};
 pub use counters::tenants::{SettledTokens, TenantUsage};

@@ -8,7 +8,6 @@ use prometheus::{
     core::{Collector, Desc},
     proto::{self, LabelPair, Metric, MetricFamily, MetricType},
 };
-use rustc_hash::FxHashMap;
 use strum::VariantArray;
 
 use super::{
@@ -200,7 +199,6 @@ impl FleetCollector {
             "baton_endpoint_prefill_tokens_per_second",
             "The prefill speed that Baton has learned.",
         );
-        let speeds: FxHashMap<_, _> = self.state.scheduler.speeds().into_iter().collect();
         let endpoints = fleet.instances.iter().flat_map(|instance| {
             let own = fleet.endpoints_of(instance).iter();
             own.map(|endpoint| (instance.role, endpoint))
@@ -229,7 +227,7 @@ impl FleetCollector {
             if let Some(usage) = endpoint.gauges.kv_usage {
                 kv_usage.add(&labels, usage);
             }
-            if let Some(&learned) = speeds.get(&target.key) {
+            if let Some(learned) = endpoint.estimate.prefill_speed {
                 speed.add(&labels, learned);
             }
         }

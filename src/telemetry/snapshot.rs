@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::clock::now;
 use crate::{
     fleet::{EngineGauges, FleetReadiness, InstanceId, Role, State, Target, Workload},
-    schedule::{CacheReport, Scheduler},
+    schedule::{CacheReport, EndpointEstimate, Scheduler},
 };
 
 /// A fleet in mid-upgrade can have as many bad pairs as P times D.
@@ -19,6 +19,7 @@ pub struct EndpointSnapshot {
     pub load: Workload,
     pub gauges: EngineGauges,
     pub cache: CacheReport,
+    pub estimate: EndpointEstimate,
 }
 
 pub struct InstanceSnapshot {
@@ -48,7 +49,7 @@ pub struct FleetSnapshot {
 impl FleetSnapshot {
     pub fn take(scheduler: &Scheduler) -> Self {
         let (mut instances, mut endpoints) = (Vec::new(), Vec::new());
-        let mut caches = scheduler.cache_reports();
+        let (mut caches, mut estimates) = (scheduler.cache_reports(), scheduler.estimates());
         let (at, bad_pairs) = scheduler.read(|registry| {
             for instance in registry.instances() {
                 let first = endpoints.len();
@@ -58,6 +59,7 @@ impl FleetSnapshot {
                         state: endpoint.state(),
                         load: endpoint.load(),
                         gauges: endpoint.gauges(),
+                        estimate: estimates.remove(&endpoint.key()).unwrap_or_default(),
                         cache: caches.remove(&endpoint.key()).unwrap_or_default(),
                     }
                 }));
@@ -180,12 +182,17 @@ impl<'a> InstanceGroup<'a> {
     /// The share of active P endpoints that have a prefill to do.
     pub fn prefill_busy(&self) -> Option<f64> {
         let endpoints = self.active_endpoints(&[Role::Prefill]);
-        mean(endpoints.map(|endpoint| f64::from(endpoint.load.tokens > 0)))
+        mean(endpoints.map(|endpoint| f64::from(endpoint.estimate.has_prefill_left)))
     }
 
-    pub fn requests_per_decoder(&self) -> Option<f64> {
+    /// How near the D endpoints are to the nearest of their limits.
+    pub fn decode_use(&self) -> Option<f64> {
         let endpoints = self.active_endpoints(&[Role::Decode]);
-        mean(endpoints.map(|endpoint| endpoint.load.requests as f64))
+        let estimated = mean(endpoints.filter_map(|endpoint| endpoint.estimate.answers_use));
+        estimated
+            .into_iter()
+            .chain(self.kv_usage(&[Role::Decode]))
+            .reduce(f64::max)
     }
 }
 

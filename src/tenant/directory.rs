@@ -16,9 +16,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     quota::{Quota, QuotaReport},
-    terms::{DEFAULT_TENANT, QuotaLimits, Terms, check_name},
+    terms::{QuotaLimits, Terms, check_name},
 };
-use crate::schedule::TenantShare;
+use crate::schedule::{DEFAULT_TENANT, TenantShare};
 
 /// The most names that the header may add to the listed ones, for the life of the process.
 const MAX_UNLISTED: usize = 1024;

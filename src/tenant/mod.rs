@@ -8,4 +8,4 @@ mod terms;
 pub use directory::{Directory, Roster, Tenant, Tenants};
 pub use meter::{Estimate, Meter, Settlement};
 pub use quota::{OverQuota, QuotaReport};
-pub use terms::{DEFAULT_TENANT, QuotaLimits, Terms, check_name};
+pub use terms::{QuotaLimits, Terms, check_name};

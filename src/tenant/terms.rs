@@ -2,10 +2,8 @@
 
 use std::{collections::BTreeSet, num::NonZero, sync::Arc, time::Duration};
 
-use crate::schedule::{Alias, Scheduler};
+use crate::schedule::{Alias, DEFAULT_TENANT, Scheduler};
 
-/// The tenant of callers that no key and no header assigns to another.
-pub const DEFAULT_TENANT: &str = "default";
 const MAX_NAME_BYTES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq)]

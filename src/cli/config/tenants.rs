@@ -16,7 +16,8 @@ use super::{
     layers::Problem,
 };
 use crate::{
-    tenant::{DEFAULT_TENANT, QuotaLimits, Roster, Terms, check_name},
+    schedule::DEFAULT_TENANT,
+    tenant::{QuotaLimits, Roster, Terms, check_name},
     wire::duration,
 };
 
@@ -32,12 +33,8 @@ pub struct TenantConfig {
     max_requests: Option<NonZero<u32>>,
     tokens_per_minute: Option<NonZero<u64>>,
     models: Option<BTreeSet<String>>,
-    #[serde(default, deserialize_with = "target")]
+    #[serde(default, deserialize_with = "duration::some_positive")]
     ttft_target: Option<Duration>,
-}
-
-fn target<'de, D: Deserializer<'de>>(reader: D) -> Result<Option<Duration>, D::Error> {
-    duration::positive(reader).map(Some)
 }
 
 pub fn header<'de, D: Deserializer<'de>>(reader: D) -> Result<Option<HeaderName>, D::Error> {

@@ -3,13 +3,9 @@
 use crate::{
     dispatch::{context::RequestContext, failure::Failure},
     protocol::{Route, Samples, Sequence, Task},
+    schedule::expected_output,
     tenant::Estimate,
 };
-
-/// The length assumed for an answer that has no limit.
-const USUAL_OUTPUT: u32 = 256;
-/// Clients often set limits far above what they get.
-const LONGEST_LIKELY_OUTPUT: u32 = 4096;
 
 pub async fn reserve_tokens(
     context: &RequestContext,
@@ -23,13 +19,13 @@ pub async fn reserve_tokens(
         _ => None,
     };
     let estimate = || {
-        let each = output.or(sequence.max_output()).unwrap_or(USUAL_OUTPUT);
+        let each = output.unwrap_or_else(|| expected_output(sequence.max_output()));
         let choices = u32::try_from(sequence.choices()).unwrap_or(u32::MAX);
         let parts = sequence.prompt(context.billing_header);
         let prompt = (context.state.scheduler).estimate_tokens(&context.model, &parts);
         Estimate {
             prompt: prompt.into(),
-            output: u64::from(each.min(LONGEST_LIKELY_OUTPUT)) * u64::from(choices),
+            output: each * u64::from(choices),
         }
     };
     let (sequences, per_prompt) =

@@ -86,6 +86,11 @@ impl DecodeLoad {
         gap.at(kv as f64).or_else(|| usual_gap.at(kv as f64))
     }
 
+    /// The same, with a guess until a gap has been learned.
+    pub fn likely_gap(&self, kv: u64, target_gap: f64) -> f64 {
+        self.gap_at(kv).unwrap_or(target_gap / 2.0)
+    }
+
     /// The share of its best throughput within the target that answers of `kv` tokens take.
     pub fn utilisation(&self, kv: u64, capacity: Option<u64>, target_gap: f64) -> Option<f64> {
         let limit = match capacity {

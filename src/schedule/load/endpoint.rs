@@ -6,17 +6,19 @@ use std::{
 };
 
 use serde::Serialize;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::{backlog::PrefillBacklog, decode::DecodeLoad, line::WaitingLine};
 use crate::{
     fleet::{Endpoint, EndpointKey, Registry, Role, Target, Workload},
-    schedule::{order::BaseModelId, sizing::traffic::Traffic},
+    schedule::{
+        order::{BaseModelId, base_model_id},
+        sizing::traffic::Traffic,
+    },
 };
 
 pub fn base_model_of(target: &Target) -> BaseModelId {
     let name = target.base_models.first().or(target.models.first());
-    name.map_or(0, |name| xxh3_64(name.as_bytes()))
+    name.map_or(0, |name| base_model_id(name))
 }
 
 fn as_hybrid(target: &Target) -> Arc<Target> {

@@ -178,7 +178,7 @@ impl<'a> TargetCosts<'a> {
             _ => load.workload(&self.state.registry).kv,
         };
         let kv = held.saturating_add(self.demand.expected_kv());
-        load.decode.gap_at(kv).unwrap_or(self.target_gap / 2.0)
+        load.decode.likely_gap(kv, self.target_gap)
     }
 
     /// The answer's token gap, prefills included, where 1 is the target.

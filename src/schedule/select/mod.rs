@@ -6,6 +6,7 @@ mod elastic;
 pub mod models;
 mod partners;
 mod pick;
+mod pins;
 pub mod policy;
 pub mod request;
 pub mod room;

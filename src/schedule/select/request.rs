@@ -4,6 +4,7 @@ use super::{
     candidates::Candidates,
     elastic::{PairOutlook, TargetCosts},
     pick::{Fit, Pick},
+    pins::check_pin,
     selection::{Route, Selection},
     split::{SHORT_PROMPT, SplitReason},
 };
@@ -11,7 +12,7 @@ use crate::{
     fleet::{Endpoint, EndpointKey, Role, State},
     protocol::Protocol,
     schedule::{
-        demand::{Claim, Demand, Refusal, Shape, check_pin},
+        demand::{Claim, Demand, Refusal, Shape},
         load::{endpoint::EndpointLoad, line::RoomNeeded},
         prefix::matches::Matches,
         settings::Split,

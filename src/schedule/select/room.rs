@@ -96,6 +96,24 @@ fn target_gap(state: &SchedulerState, load: &EndpointLoad) -> f64 {
     }
 }
 
+/// The share of an endpoint that its answers take, if one of its limits is known.
+pub fn answers_use(state: &SchedulerState, load: &EndpointLoad) -> Option<f64> {
+    let is_decode = load.target.role == Role::Decode;
+    let workload = load.workload(&state.registry);
+    let kv = match is_decode {
+        true => workload.kv.saturating_sub(load.decode.starting_kv),
+        false => load.decode.answering_kv,
+    };
+    let target_gap = state.targets.itl.as_secs_f64();
+    let by_kv = load
+        .decode
+        .utilisation(kv, capacity(state, load), target_gap);
+    let cap = state.settings.batch_cap.filter(|_| is_decode);
+    let by_cap = cap.map(|cap| workload.requests as f64 / f64::from(cap));
+    let known = [by_kv, by_cap, (kv == 0).then_some(0.0)];
+    known.into_iter().flatten().reduce(f64::max)
+}
+
 pub fn capacity(state: &SchedulerState, load: &EndpointLoad) -> Option<u64> {
     gauges(state, load).kv_capacity.filter(|&tokens| tokens > 0)
 }

@@ -17,7 +17,7 @@ use crate::{
     schedule::{
         demand::{Demand, Shape},
         load::{endpoint::EndpointLoad, line::RoomNeeded},
-        order::QueueKey,
+        order::{QueueKey, longest_yield},
         prefix::{affinity::SessionHome, matches::Matches},
         state::SchedulerState,
     },
@@ -141,7 +141,7 @@ impl<'a> Selection<'a> {
                 let waited = costs.now - state.time.seconds_at(demand.arrived);
                 let patience = costs
                     .worth_of_cache(load)
-                    .min(state.max_wait.as_secs_f64() / 2.0);
+                    .min(longest_yield(state.max_wait));
                 waited < patience && is_within_caps(state, load, needed)
             };
             let opens_soon = || {

@@ -2,12 +2,13 @@
 
 use super::{
     pick::{Fit, Pick},
+    pins::check_pin,
     policy::tokens_and_kv,
 };
 use crate::{
     fleet::{EndpointKey, Role, Target},
     schedule::{
-        demand::{EncodeDemand, Refusal, check_pin},
+        demand::{EncodeDemand, Refusal},
         prefix::matches::Matches,
         state::SchedulerState,
     },

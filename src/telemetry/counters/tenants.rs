@@ -12,7 +12,7 @@ use parking_lot::RwLock;
 use serde::Serialize;
 use strum::VariantArray;
 
-use crate::telemetry::requests::timeline::{DEFAULT_TENANT, Outcome};
+use crate::{schedule::DEFAULT_TENANT, telemetry::requests::timeline::Outcome};
 
 /// Further tenants are counted as the default one.
 const MAX_TENANTS: usize = 4096;

@@ -15,10 +15,10 @@ use super::trace::Trace;
 use crate::{
     fleet::{Role, Target},
     protocol::{Route, Usage},
+    schedule::DEFAULT_TENANT,
     schedule::SplitReason,
 };
 
-pub const DEFAULT_TENANT: &str = "default";
 /// A request for many sequences has more steps than anyone would read.
 const MAX_STEPS: usize = 32;
 const MAX_TEXT_BYTES: usize = 256;

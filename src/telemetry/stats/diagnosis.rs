@@ -2,15 +2,18 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ptr,
     sync::Arc,
     time::Duration,
 };
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     cache_findings,
-    findings::{self, Evidence, Finding, FindingKind, Suggestion},
+    findings::{self, Finding, FindingKind},
+    instance_findings::{bad_pair, missing_handoffs, slow_instances},
+    shortage::{Evidence, Suggestion},
     window::Increase,
 };
 use crate::{
@@ -84,13 +87,25 @@ impl<'a> Diagnosis<'a> {
         self.findings
             .extend(out.map(|&model| findings::not_serving(model, &readiness[model])));
 
-        // An instance that serves several models is found slow once for each.
-        let mut slow = BTreeSet::new();
+        // Adapters share their instances, which are compared with each other only once.
+        let (mut compared, mut slow) = (FxHashSet::default(), BTreeSet::new());
         for &model in models {
             let (group, sizes) = (&self.fleet.serving(model), state.scheduler.sizes(model));
+            let base = group
+                .endpoints()
+                .next()
+                .map(|first| &first.target.base_models);
+            let base = base
+                .filter(|all| !all.contains(model))
+                .and_then(|all| all.first());
+            let base = base.map(|name| self.fleet.serving(name));
             let suggest = |role: Role| {
                 let active = Some(group.active(role).count()).filter(|&active| active > 0)?;
-                Some(sizes[role as usize].wanted(active))
+                // An adapter's sizes are its base model's, whose instances may not all have it.
+                let of_base = base
+                    .as_ref()
+                    .map_or(active, |base| base.active(role).count().max(active));
+                Some((sizes[role as usize].wanted(of_base) * active).div_ceil(of_base))
             };
             let suggestion = Suggestion {
                 prefill: suggest(Role::Prefill),
@@ -112,6 +127,13 @@ impl<'a> Diagnosis<'a> {
                 evidence.group,
                 evidence.counts,
             ));
+            if compared.insert(Vec::from_iter(
+                group.instances.iter().map(|&it| ptr::from_ref(it)),
+            )) {
+                for role in [Role::Prefill, Role::Decode, Role::Hybrid] {
+                    found.extend(slow_instances(group, role, &self.increase));
+                }
+            }
             found.retain(|finding| finding.instance.clone().is_none_or(|id| slow.insert(id)));
             self.findings.extend(found);
             self.suggestions.insert(model, suggestion);
@@ -126,7 +148,7 @@ impl<'a> Diagnosis<'a> {
         let ids = group.instances.iter().map(|instance| &instance.id);
         let bad_pairs = ids.clone().filter_map(|id| {
             let decodes = refusers.get(id)?;
-            Some(findings::bad_pair(id, decodes.first()?, decodes.len()))
+            Some(bad_pair(id, decodes.first()?, decodes.len()))
         });
         self.findings.extend(bad_pairs.take(MOST_ALIKE));
         let deaf = group.instances.iter().filter_map(|instance| {
@@ -135,9 +157,8 @@ impl<'a> Diagnosis<'a> {
             active.find_map(cache_findings::broken_events)
         });
         self.findings.extend(deaf.take(MOST_ALIKE));
-        self.findings.extend(
-            ids.filter_map(|id| findings::missing_handoffs(id, self.increase.of_instance(id))),
-        );
+        self.findings
+            .extend(ids.filter_map(|id| missing_handoffs(id, self.increase.of_instance(id))));
     }
 
     /// Failures may have no known model, or be spread too thinly for any one model to show them.

@@ -4,5 +4,7 @@ mod cache_findings;
 pub mod diagnosis;
 pub mod findings;
 mod history;
+mod instance_findings;
 pub mod report;
+pub mod shortage;
 pub mod window;

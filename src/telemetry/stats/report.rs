@@ -6,11 +6,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{
-    diagnosis::Diagnosis,
-    findings::{Finding, Suggestion},
-    history::HistoryPoint,
-};
+use super::{diagnosis::Diagnosis, findings::Finding, history::HistoryPoint, shortage::Suggestion};
 use crate::{
     fleet::{InstanceId, Role, State, Workload},
     telemetry::{

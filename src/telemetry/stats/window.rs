@@ -59,6 +59,7 @@ pub struct Window {
     open: (Instant, Increase),
     pub history: History,
     engine_readings: FxHashMap<EndpointKey, EngineGauges>,
+    read_at: Instant,
 }
 
 impl Window {
@@ -69,6 +70,7 @@ impl Window {
             open: (now, Increase::default()),
             history: History::new(now),
             engine_readings: FxHashMap::default(),
+            read_at: now,
         }
     }
 
@@ -137,7 +139,12 @@ impl Window {
             .endpoints
             .iter()
             .map(|copy| (copy.target.key, copy.gauges));
-        let earlier = mem::replace(&mut self.engine_readings, readings.collect());
+        // Snapshots can arrive out of order, and an older one would look like a restart.
+        let mut earlier = FxHashMap::default();
+        if fleet.at >= self.read_at {
+            earlier = mem::replace(&mut self.engine_readings, readings.collect());
+            self.read_at = fleet.at;
+        }
         for instance in &fleet.instances {
             let mut counts = instances.take_increase(&instance.id);
             for endpoint in fleet.endpoints_of(instance) {

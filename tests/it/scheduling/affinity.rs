@@ -99,7 +99,12 @@ fn a_whole_answer_from_a_hybrid_keeps_its_prefix() {
     lease.served(Usage::default());
 
     assert_eq!(rig.place(&text(1, 2048)).predicted_cached, 1024);
-    assert!(rig.scheduler.speeds().is_empty());
+    assert!(
+        rig.scheduler
+            .estimates()
+            .values()
+            .all(|it| it.prefill_speed.is_none())
+    );
 }
 
 #[test]

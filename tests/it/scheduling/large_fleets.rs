@@ -22,7 +22,7 @@ fn each_conversation_finds_its_cache_behind_a_prefix_that_every_endpoint_has() {
     let opening = |number| text(u64::MAX, 500) + &text(number, 4000);
     let homes = Vec::from_iter((0..600).map(|number| rig.serve(&opening(number))));
 
-    for (number, home) in (0..600).zip(&homes).rev() {
+    for (number, home) in (0..).zip(&homes) {
         assert_eq!(rig.serve(&(opening(number) + &text(7, 100))), *home);
     }
     assert!(BTreeSet::from_iter(&homes).len() > PREFILLS * 3 / 4);
