@@ -19,6 +19,7 @@ mod load;
 mod lock;
 mod order;
 mod origin;
+mod outline;
 mod pools;
 mod prefix;
 mod prompt;
@@ -39,6 +40,7 @@ pub use demand::{Demand, EncodeDemand, ModelOffer, Pins, Refusal, Shape, TenantS
 pub use lease::{Admission, Lease, Legs, Placement, Ticket};
 pub use load::endpoint::StreamStatus;
 pub use origin::Origin;
+pub use outline::Outline;
 #[cfg(feature = "redis")]
 pub use pools::TrafficReport;
 pub use prompt::Prompt;

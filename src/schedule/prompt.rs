@@ -42,21 +42,7 @@ impl Prompt {
         follows_answers: bool,
     ) -> Self {
         let seed = xxh3_64_with_seed(salt, xxh3_64(model.as_bytes()));
-        let pieces = parts.iter().map(|part| match *part {
-            PromptPart::Text(text) | PromptPart::TokenIds { text, .. } => Cow::Borrowed(text),
-            PromptPart::Media { text, tokens } => {
-                // Stands in at about the length of as many tokens of text.
-                let copies = (tokens as usize / 2).clamp(8, 4096);
-                Cow::Owned(xxh3_64(text).to_le_bytes().repeat(copies))
-            }
-        });
-        let mut bytes = 0;
-        let is_indexed = |piece: &Cow<[u8]>| {
-            let starts_within = bytes < MAX_BYTES;
-            bytes += piece.len();
-            starts_within
-        };
-        let pieces: SmallVec<[_; 8]> = pieces.take_while(is_indexed).collect();
+        let pieces = hashed_pieces(parts, MAX_BYTES);
         let fingerprint = Fingerprint::new(seed, &pieces, self.tokens(), follows_answers);
         self.fingerprint = Some(Arc::new(fingerprint));
         self
@@ -73,6 +59,28 @@ impl Prompt {
     }
 }
 
+/// The bytes that stand for a prompt in a hash, as far as the piece that passes `max_bytes`.
+pub(super) fn hashed_pieces<'a>(
+    parts: &[PromptPart<'a>],
+    max_bytes: usize,
+) -> SmallVec<[Cow<'a, [u8]>; 8]> {
+    let pieces = parts.iter().map(|part| match *part {
+        PromptPart::Text(text) | PromptPart::TokenIds { text, .. } => Cow::Borrowed(text),
+        PromptPart::Media { text, tokens } => {
+            // Stands in at about the length of as many tokens of text.
+            let copies = (tokens as usize / 2).clamp(8, 4096);
+            Cow::Owned(xxh3_64(text).to_le_bytes().repeat(copies))
+        }
+    });
+    let mut bytes = 0;
+    let starts_within = |piece: &Cow<[u8]>| {
+        let start = bytes;
+        bytes += piece.len();
+        start < max_bytes
+    };
+    pieces.take_while(starts_within).collect()
+}
+
 /// What a prompt consists of.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Composition {
@@ -84,7 +92,7 @@ pub struct Composition {
 }
 
 impl Composition {
-    fn of(parts: &[PromptPart]) -> Self {
+    pub(super) fn of(parts: &[PromptPart]) -> Self {
         let mut composition = Self::default();
         for part in parts {
             match *part {
@@ -135,7 +143,7 @@ impl Default for TokenRates {
 }
 
 impl TokenRates {
-    fn tokens(self, composition: Composition) -> f32 {
+    pub(super) fn tokens(self, composition: Composition) -> f32 {
         composition.ascii_bytes * self.per_ascii_byte
             + composition.wide_characters * self.per_wide_character
             + composition.counted_tokens

@@ -97,11 +97,7 @@ impl Fingerprint {
         let least_reach = if follows_answers { ANSWER_REACH } else { 2048 };
         let marks_from = bytes.saturating_sub(reach.max(least_reach));
 
-        let mut reader = Reader {
-            pieces,
-            offset: 0,
-            joined: Vec::new(),
-        };
+        let mut reader = Reader::new(pieces);
         let mut hashes = Vec::with_capacity(whole_blocks + 1);
         let mut marks = Vec::with_capacity((bytes - marks_from) / 64 + 32);
         let mut link = seed;
@@ -156,14 +152,22 @@ impl Fingerprint {
 }
 
 /// Reads pieces as one text, copying only a block that straddles two of them.
-struct Reader<'a> {
+pub struct Reader<'a> {
     pieces: &'a [Cow<'a, [u8]>],
     offset: usize,
     joined: Vec<u8>,
 }
 
-impl Reader<'_> {
-    fn take(&mut self, length: usize) -> &[u8] {
+impl<'a> Reader<'a> {
+    pub fn new(pieces: &'a [Cow<'a, [u8]>]) -> Self {
+        Self {
+            pieces,
+            offset: 0,
+            joined: Vec::new(),
+        }
+    }
+
+    pub fn take(&mut self, length: usize) -> &[u8] {
         self.joined.clear();
         while let Some((piece, later)) = self.pieces.split_first() {
             let rest = &piece[self.offset..];
