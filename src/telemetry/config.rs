@@ -4,6 +4,8 @@ use std::{io, path::PathBuf, time::Duration};
 
 use serde::Deserialize;
 
+use super::sinks::trace_file::check_writable;
+
 const MAX_RECORDS: usize = 1_000_000;
 const MAX_WINDOW: Duration = Duration::from_secs(3600);
 
@@ -16,6 +18,8 @@ pub enum TelemetryError {
     },
     #[error("cannot open the access log {}: {cause}", path.display())]
     AccessLog { path: PathBuf, cause: io::Error },
+    #[error("cannot write telemetry.trace_file {}: {cause}", path.display())]
+    TraceFile { path: PathBuf, cause: io::Error },
     #[error("an OTLP endpoint is configured, but this build lacks the `otel` feature")]
     BuiltWithoutOtel,
     #[error("cannot set up the export of traces: {0}")]
@@ -40,6 +44,8 @@ pub struct TelemetryConfig {
     pub records: usize,
     /// A file that gains one JSON line per request, or `-` for standard output.
     pub access_log: Option<PathBuf>,
+    /// A file that gains one line per request, for `baton replay` to read.
+    pub trace_file: Option<PathBuf>,
     /// The base URL of an OTLP/HTTP receiver. The standard `OTEL_*` variables beat it.
     pub otlp_endpoint: Option<String>,
     /// The share of requests that are traced, among those that bring no `traceparent`.
@@ -54,6 +60,7 @@ impl Default for TelemetryConfig {
             window: Duration::from_secs(60),
             records: 1000,
             access_log: None,
+            trace_file: None,
             otlp_endpoint: None,
             trace_ratio: 1.0,
         }
@@ -61,6 +68,16 @@ impl Default for TelemetryConfig {
 }
 
 impl TelemetryConfig {
+    /// Creates and changes nothing.
+    pub fn check_trace_file(&self) -> Result<(), TelemetryError> {
+        match self.trace_file.clone() {
+            Some(path) => {
+                check_writable(&path).map_err(|cause| TelemetryError::TraceFile { path, cause })
+            }
+            None => Ok(()),
+        }
+    }
+
     pub fn validate(&self) -> Result<(), TelemetryError> {
         let require = |holds: bool, name, expected| {
             holds
@@ -84,6 +101,13 @@ impl TelemetryConfig {
             "telemetry.records",
             "a number from 0 to 1000000",
         )?;
+        if let Some(path) = &self.trace_file {
+            let name = "telemetry.trace_file";
+            let is_file = path.file_name().is_some() && path != "-";
+            require(is_file, name, "the path of a file")?;
+            let is_own = self.trace_file != self.access_log;
+            require(is_own, name, "another file than the access log")?;
+        }
         require(
             (0.0..=1.0).contains(&self.trace_ratio),
             "telemetry.trace_ratio",

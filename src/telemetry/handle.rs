@@ -1,8 +1,8 @@
 //! The one handle through which the rest of the router uses telemetry.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
-use futures_util::future::{BoxFuture, OptionFuture, join};
+use futures_util::future::{BoxFuture, OptionFuture, join3};
 use parking_lot::Mutex;
 use prometheus::{IntCounter, IntCounterVec, Opts, Registry, TextEncoder, core::Collector};
 
@@ -85,11 +85,17 @@ impl Telemetry {
         Record::new(self.state.clone(), request)
     }
 
-    /// Writes the access log and sends the traces that are waiting.
+    /// Starts, moves or stops the recording of traffic. It may wait for the disk.
+    pub fn set_trace_file(&self, path: Option<&Path>) {
+        self.state.trace_file.set_path(path);
+    }
+
+    /// Writes the access log and the trace file, and sends the traces that are waiting.
     pub async fn flush(&self) {
         let log = OptionFuture::from(self.state.access_log.as_ref().map(|log| log.flush()));
         let traces = OptionFuture::from(self.state.traces.as_ref().map(|traces| traces.flush()));
-        _ = tokio::time::timeout(FLUSH_DEADLINE, join(log, traces)).await;
+        let all = join3(log, traces, self.state.trace_file.flush());
+        _ = tokio::time::timeout(FLUSH_DEADLINE, all).await;
     }
 
     /// The count of what was lost on its way to a sink that the caller owns.

@@ -28,4 +28,5 @@ pub use requests::{
     timeline::{Outcome, Status},
     view::RequestView,
 };
+pub use sinks::trace_file::Asked;
 pub use stats::report::{Stats, StatsParts};

@@ -19,6 +19,7 @@ use super::{
         Choice, Ending, Leg, LegResult, Outcome, Output, RequestState, StepKind, Timeline, excerpt,
     },
     scoring,
+    sinks::trace_file::Asked,
     state::TelemetryState,
 };
 use crate::{
@@ -48,6 +49,8 @@ struct SharedRecord {
     request: Arc<RequestState>,
     model: OnceLock<Arc<ModelCounters>>,
     tenant: OnceLock<Arc<TenantCounters>>,
+    /// Only while traffic is recorded. It is too large to stay with the finished request.
+    asked: OnceLock<Box<Asked>>,
 }
 
 impl Record {
@@ -57,6 +60,7 @@ impl Record {
             request,
             model: OnceLock::new(),
             tenant: OnceLock::new(),
+            asked: OnceLock::new(),
         }))
     }
 
@@ -98,6 +102,13 @@ impl Record {
                 counters
             });
         });
+    }
+
+    /// `describe` is called only while traffic is recorded. A request without this call is not.
+    pub fn asks_for(&self, describe: impl FnOnce() -> Asked) {
+        if self.0.state.trace_file.is_on() {
+            self.0.asked.get_or_init(|| Box::new(describe()));
+        }
     }
 
     pub fn queued(&self, now: Instant) {
@@ -324,6 +335,9 @@ impl Drop for SharedRecord {
         }
         // Not at `finish`: a leg may end after its request.
         self.state.publish(&self.request);
+        if let Some(asked) = self.asked.take() {
+            self.state.trace_file.push(&self.request, asked);
+        }
     }
 }
 

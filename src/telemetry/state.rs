@@ -10,7 +10,7 @@ use super::{
     config::{TelemetryConfig, TelemetryError},
     counters::{instances::CountersByInstance, models::CountersByModel, tenants::CountersByTenant},
     requests::{store::RequestStore, timeline::RequestState},
-    sinks::{access_log::AccessLog, otlp::TraceExporter},
+    sinks::{access_log::AccessLog, otlp::TraceExporter, trace_file::TraceFile},
     snapshot::FleetSnapshot,
     stats::window::Window,
 };
@@ -26,6 +26,7 @@ pub struct TelemetryState {
     pub tenants: CountersByTenant,
     pub window: Option<Mutex<Window>>,
     pub access_log: Option<Arc<AccessLog>>,
+    pub trace_file: Arc<TraceFile>,
     pub traces: Option<Arc<TraceExporter>>,
 }
 
@@ -40,6 +41,8 @@ impl TelemetryState {
         let traces = TraceExporter::from_env(&config, dropped)?;
         let access_log = config.access_log.as_deref();
         let access_log = access_log.map(|path| AccessLog::open(path, dropped));
+        let trace_file = Arc::new(TraceFile::new(scheduler.clone(), dropped));
+        trace_file.set_path(config.trace_file.as_deref());
         Ok(Self {
             started,
             requests: RequestStore::new(config.records),
@@ -48,6 +51,7 @@ impl TelemetryState {
             tenants: CountersByTenant::default(),
             window: (!config.window.is_zero()).then(|| Window::new(config.window, started).into()),
             access_log: access_log.transpose()?.map(Arc::new),
+            trace_file,
             traces: traces.map(Arc::new),
             config,
             scheduler,

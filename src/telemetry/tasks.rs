@@ -17,6 +17,7 @@ pub fn all(state: &Arc<TelemetryState>) -> Vec<BoxFuture<'static, ()>> {
         tasks.push(slide_window(state.clone()).boxed());
     }
     tasks.extend(state.access_log.clone().map(|log| log.run().boxed()));
+    tasks.push(state.trace_file.clone().run().boxed());
     tasks.extend(state.traces.clone().map(|traces| traces.run().boxed()));
     tasks
 }

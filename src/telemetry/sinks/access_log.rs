@@ -39,7 +39,7 @@ impl AccessLog {
     }
 
     pub fn push(&self, request: &Arc<RequestState>) {
-        self.queue.push(request);
+        self.queue.push(request.clone());
     }
 
     pub async fn run(self: Arc<Self>) {

@@ -18,14 +18,14 @@ use crate::telemetry::requests::timeline::RequestState;
 const CAPACITY: usize = 8192;
 pub const BATCH: usize = 512;
 
-pub struct SinkQueue {
-    requests: Mutex<Vec<Arc<RequestState>>>,
+pub struct SinkQueue<T = Arc<RequestState>> {
+    requests: Mutex<Vec<T>>,
     batch_ready: Notify,
     dropped: IntCounter,
     is_failing: AtomicBool,
 }
 
-impl SinkQueue {
+impl<T> SinkQueue<T> {
     pub fn new(sink: &str, dropped: &IntCounterVec) -> Self {
         Self {
             requests: Mutex::default(),
@@ -35,15 +35,22 @@ impl SinkQueue {
         }
     }
 
-    pub fn push(&self, request: &Arc<RequestState>) {
+    /// Whether there was room.
+    pub fn push(&self, request: T) -> bool {
         let mut requests = self.requests.lock();
         if requests.len() == CAPACITY {
-            return self.dropped.inc();
+            self.count_dropped();
+            return false;
         }
-        requests.push(request.clone());
+        requests.push(request);
         if requests.len() == BATCH {
             self.batch_ready.notify_one();
         }
+        true
+    }
+
+    pub fn count_dropped(&self) {
+        self.dropped.inc();
     }
 
     /// Waits for a whole batch, or for less once `patience` has passed.
@@ -56,7 +63,7 @@ impl SinkQueue {
         }
     }
 
-    pub fn take(&self) -> Vec<Arc<RequestState>> {
+    pub fn take(&self) -> Vec<T> {
         mem::take(&mut self.requests.lock())
     }
 

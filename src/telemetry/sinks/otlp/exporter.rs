@@ -67,7 +67,7 @@ impl TraceExporter {
     }
 
     pub fn push(&self, request: &Arc<RequestState>) {
-        self.queue.push(request);
+        self.queue.push(request.clone());
     }
 
     pub async fn run(self: Arc<Self>) {
