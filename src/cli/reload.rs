@@ -156,6 +156,7 @@ impl Reloader {
         if let Err(error) = Handle::current().block_on(self.pools.reconfigure(&next.config.pools)) {
             warn!(%error, "limits from the admin API still replace those of the pools in the file");
         }
+        (self.telemetry).set_trace_file(next.config.telemetry.trace_file.as_deref());
         logging::set_level(next.config.log.level);
 
         let stale = needing_restart(&self.started_with, &next.keys).join(", ");
@@ -205,6 +206,7 @@ fn needing_restart(old: &Table, new: &Table) -> Vec<String> {
     let is_stale = |key: &&String| match key.as_str() {
         _ if old.get(*key) == new.get(*key) => false,
         "instances" | "pools" | "movable" | "tenants" | "tenant_header" | "log.level" => false,
+        "telemetry.trace_file" => false,
         "tls.admin" | "auth.trtllm_key" | "auth.trtllm_key_file" => true,
         // These can be replaced, but not added or taken away.
         key if key.starts_with("tls.") || key.starts_with("auth.engine_key") => {

@@ -72,6 +72,7 @@ async fn check(args: &Args) -> anyhow::Result<Report> {
     let mut config = args.config.load()?;
     let client = engine_client(&config)?;
     adopt_saved_instances(&mut config)?;
+    config.telemetry.check_trace_file()?;
     if args.offline {
         return Ok(Report::offline());
     }

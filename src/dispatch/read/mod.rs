@@ -3,6 +3,7 @@
 pub mod headers;
 pub mod kept;
 mod model;
+mod recording;
 mod reserve;
 pub mod stored;
 pub mod upload;
@@ -81,11 +82,12 @@ pub async fn request(
         Operation::Infer(_) => {
             let body = state.uploads.read(body, body_share.as_mut()).await?;
             let sequence = Sequence::from(Request::parse(route, body, limits.nesting)?);
-            let model = find_model(state, &tenant.terms, &sequence, record).await?;
-            let shape = shape_of(state, tenant, &sequence).await?;
             if let Some(key) = sequence.get("prompt_cache_key").and_then(Json::escaped) {
                 options.suggest_session(key, tenant);
             }
+            recording::note_demand(record, &sequence, options.session);
+            let model = find_model(state, &tenant.terms, &sequence, record).await?;
+            let shape = shape_of(state, tenant, &sequence).await?;
             (sequence, model, shape)
         }
         Operation::Stored(id) => {

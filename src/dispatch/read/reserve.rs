@@ -40,7 +40,7 @@ pub async fn reserve_tokens(
 }
 
 /// The others only tokenize, or fetch a stored answer whose tokens have been counted already.
-fn runs_the_model(path: &str) -> bool {
+pub fn runs_the_model(path: &str) -> bool {
     !["tokenize", "_tokens", "{id}"]
         .iter()
         .any(|end| path.ends_with(end))
