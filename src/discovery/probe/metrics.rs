@@ -123,6 +123,10 @@ impl EngineMetrics {
         }
     }
 
+    pub fn kv_capacity_per_rank(&self) -> Option<u64> {
+        self.gauges(Some(0)).kv_capacity
+    }
+
     pub(super) fn generated_tokens(&self, rank: Option<u32>) -> Option<u64> {
         self.total(Figure::GeneratedTokens, rank)
     }
