@@ -94,6 +94,9 @@ impl Rank {
 
     /// Waits for a prompt's batch to be computed, and returns how many of its tokens were cached.
     pub async fn prefill(&self, blocks: Vec<u64>, tokens: usize, session: Option<String>) -> usize {
+        if self.timing.network_seconds > 0.0 {
+            pause(self.timing.network_seconds).await;
+        }
         let (cached, computed) = oneshot::channel();
         self.queue.lock().push_back(QueuedPrompt {
             blocks,
@@ -139,7 +142,8 @@ impl Rank {
         let decoding = self
             .timing
             .decode_seconds(load.kv_tokens as u64, load.requests);
-        pause(self.timing.step_seconds(false) + decoding).await;
+        let step = self.timing.step_seconds(false) + decoding;
+        pause(step / self.timing.tokens_per_step()).await;
     }
 
     pub async fn run_prefills(self: Arc<Self>) {
@@ -165,7 +169,7 @@ impl Rank {
     fn next_batch(&self) -> (Vec<(QueuedPrompt, usize)>, f64) {
         let mut queue = self.queue.lock();
         queue.retain(|prompt| !prompt.cached.is_closed());
-        let (mut batch, mut uncached, mut offloaded) = (Vec::new(), 0, 0.0);
+        let (mut batch, mut uncached, mut seconds) = (Vec::new(), 0, 0.0);
         let budget = self.timing.batch_tokens as usize;
         while let Some(prompt) = queue.pop_front() {
             let hits = self.cache.lock().hits(&prompt.blocks);
@@ -175,11 +179,11 @@ impl Rank {
                 break;
             }
             uncached += prompt.tokens - cached;
-            offloaded += f64::from(hits.offloaded);
+            seconds += self.timing.prefill_seconds(hits.all, prompt.tokens as u32)
+                + f64::from(hits.offloaded) * self.timing.host_load_seconds;
             batch.push((prompt, cached));
         }
-        let computing = self.timing.prefill_seconds(0, uncached as u32);
-        (batch, computing + offloaded * self.timing.host_load_seconds)
+        (batch, seconds)
     }
 }
 
