@@ -1,5 +1,6 @@
 //! Turns arguments and configuration into valid types, and wires the router together.
 
+mod calibrate;
 mod check;
 mod completions;
 mod config;
@@ -7,6 +8,7 @@ mod credentials;
 mod demo;
 mod listen;
 mod logging;
+mod profile_file;
 mod reload;
 mod replay;
 mod router;
@@ -51,6 +53,8 @@ enum Command {
     Status(status::Args),
     /// Replay a trace against a URL, or against simulated fleets in virtual time
     Replay(replay::Args),
+    /// Measure an engine, and print a profile for `replay` and `sim`
+    Calibrate(calibrate::Args),
     /// Run one simulated engine, to try a deployment without a GPU
     Sim(sim::Args),
     /// Print a completion script for a shell
@@ -65,6 +69,7 @@ impl Command {
             Self::Check(args) => check::run(args).await,
             Self::Status(args) => status::run(args).await,
             Self::Replay(args) => replay::run(args).await,
+            Self::Calibrate(args) => calibrate::run(args).await,
             Self::Sim(args) => sim::run(args).await,
             Self::Completions(args) => completions::run(args, Cli::command()),
         }

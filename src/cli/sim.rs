@@ -1,9 +1,10 @@
 //! `baton sim`: one simulated engine.
 
-use std::{net::SocketAddr, process::ExitCode, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration};
 
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::profile_file::read_profile;
 use crate::{
     fleet::Role,
     protocol::{DEFAULT_BOOTSTRAP_PORT, Protocol},
@@ -39,12 +40,15 @@ pub struct Args {
     /// Answer without any delay
     #[arg(long, conflicts_with_all = ["prefill_rate", "token_gap"])]
     instant: bool,
-    /// The size of each rank's prefix cache
-    #[arg(long, value_name = "TOKENS", default_value_t = EngineConfig::default().cache_tokens)]
-    cache_tokens: usize,
-    /// The size of a second tier of cache, in host memory
-    #[arg(long, value_name = "TOKENS", default_value_t = 0)]
-    host_cache_tokens: usize,
+    /// A TOML file of engine speeds and sizes, as `baton calibrate` prints
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prefill_rate", "token_gap", "instant"])]
+    profile: Option<PathBuf>,
+    /// The size of each rank's prefix cache [default: 524288, or the profile's]
+    #[arg(long, value_name = "TOKENS")]
+    cache_tokens: Option<usize>,
+    /// The size of a second tier of cache, in host memory [default: 0, or the profile's]
+    #[arg(long, value_name = "TOKENS")]
+    host_cache_tokens: Option<usize>,
     /// Publish KV events on free ports, and say where as vLLM and SGLang do
     #[arg(long)]
     kv_events: bool,
@@ -62,42 +66,61 @@ pub struct Args {
     api_key: Option<String>,
 }
 
-impl From<Args> for EngineConfig {
-    fn from(args: Args) -> Self {
+impl Args {
+    /// The engine's speeds, and the size of its cache unless a flag gives it.
+    fn timing_and_cache(&self) -> anyhow::Result<(Profile, usize)> {
+        let Some(path) = &self.profile else {
+            let timing = match self.instant {
+                true => Profile::INSTANT,
+                false => Profile::gpu(self.prefill_rate, self.token_gap),
+            };
+            return Ok((timing, EngineConfig::default().cache_tokens));
+        };
+        let profile = read_profile(path)?;
+        profile.validate().map_err(anyhow::Error::msg)?;
+        let cache_tokens = profile.capacity(match self.role {
+            Role::Decode => profile.kv_tokens,
+            _ => profile.cache_tokens,
+        });
+        Ok((profile, cache_tokens as usize))
+    }
+}
+
+impl TryFrom<Args> for EngineConfig {
+    type Error = anyhow::Error;
+
+    fn try_from(args: Args) -> anyhow::Result<Self> {
         let usual_port = match (args.role, args.protocol) {
             // No route reveals Mooncake's port, so routers look for the default.
             (Role::Prefill, Protocol::VllmMooncake) => DEFAULT_BOOTSTRAP_PORT,
             _ => 0,
         };
-        let timed = Profile::gpu(args.prefill_rate, args.token_gap);
-        Self {
+        let (timing, cache_tokens) = args.timing_and_cache()?;
+        Ok(Self {
             role: args.role,
             protocol: args.protocol,
             models: args.models,
             listen: args.listen,
             bootstrap_port: args.bootstrap_port.unwrap_or(usual_port),
             ranks: args.ranks,
-            timing: if args.instant {
-                Profile::INSTANT
-            } else {
-                timed
-            },
-            cache_tokens: args.cache_tokens,
-            host_cache_tokens: args.host_cache_tokens,
+            cache_tokens: args.cache_tokens.unwrap_or(cache_tokens),
+            host_cache_tokens: (args.host_cache_tokens)
+                .unwrap_or(timing.host_cache_tokens as usize),
+            timing,
             kv_events: args.kv_events,
             api_key: args.api_key,
             require_handoff: args.role == Role::Decode && !args.serve_alone && !args.movable,
             movable: args.movable,
             scale_out: args.enable_scale_out,
             ..Self::default()
-        }
+        })
     }
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     // A container's first process ignores the signals that it does not handle.
     let mut terminate = signal(SignalKind::terminate())?;
-    let engine = SimEngine::start(args.into()).await?;
+    let engine = SimEngine::start(args.try_into()?).await?;
     let EngineConfig { role, protocol, .. } = engine.config();
     println!("Simulated {protocol} {role} engine on {}", engine.url());
     tokio::select! {

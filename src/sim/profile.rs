@@ -60,8 +60,7 @@ pub struct Profile {
     pub decode_step_seconds: f64,
     /// Added to a step for each token of KV in use.
     pub kv_read_seconds: f64,
-    /// Added to a step for each running request. A profile file cannot set it.
-    #[serde(skip)]
+    /// Added to a step for each running request.
     pub request_seconds: f64,
     pub kv_tokens: u32,
     /// For each leg to reach its engine.
@@ -137,9 +136,10 @@ impl Profile {
         let prefill_rate = self.prefill_tokens_per_second;
         check("prefill_step_seconds", self.prefill_step_seconds, 0.0, 10.0)?;
         check("prefill_tokens_per_second", prefill_rate, 10.0, 1e9)?;
-        check("attention_seconds", self.attention_seconds, 0.0, 1e-6)?;
+        check("attention_seconds", self.attention_seconds, 0.0, 1e-4)?;
         check("decode_step_seconds", self.decode_step_seconds, 1e-6, 10.0)?;
-        check("kv_read_seconds", self.kv_read_seconds, 0.0, 1e-4)?;
+        check("kv_read_seconds", self.kv_read_seconds, 0.0, 1e-3)?;
+        check("request_seconds", self.request_seconds, 0.0, 10.0)?;
         check("kv_tokens", self.kv_tokens.into(), 1.0, u32::MAX.into())?;
         check("network_seconds", self.network_seconds, 0.0, 10.0)?;
         check("kv_transfer_seconds", self.kv_transfer_seconds, 0.0, 1e-2)?;
@@ -180,7 +180,8 @@ impl Profile {
             .sum()
     }
 
-    pub(super) fn capacity(&self, tokens_at_fp16: u32) -> u64 {
+    /// The KV that fits where this much would at `fp16`.
+    pub fn capacity(&self, tokens_at_fp16: u32) -> u64 {
         (f64::from(tokens_at_fp16) * self.quantization.scaling().capacity) as u64
     }
 }

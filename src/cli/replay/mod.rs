@@ -6,6 +6,7 @@ mod simulated;
 use std::{
     fs::{self, File},
     io::{self, Write},
+    num::NonZeroU32,
     path::PathBuf,
     process::ExitCode,
     time::Duration,
@@ -15,7 +16,10 @@ use anyhow::{Context, bail};
 use clap::{ValueEnum, value_parser};
 
 use self::{live::Live, simulated::Simulated};
-use crate::sim::replay::{Report, SyntheticWorkload, Targets, Trace};
+use crate::{
+    cli::terminal::inert,
+    sim::replay::{ReadOptions, Report, SyntheticWorkload, Targets, TimeUnit, Trace},
+};
 
 const SYNTHETIC_REQUESTS: usize = 4000;
 
@@ -25,8 +29,17 @@ const SYNTHETIC_REQUESTS: usize = 4000;
   baton replay trace.jsonl --best-split 12 --html report.html
   baton replay trace.jsonl --url http://127.0.0.1:8800 --requests 500")]
 pub struct Args {
-    /// A JSONL trace in Mooncake's format [default: the chat workload]
+    /// A trace: Baton's, Mooncake's or Bailian's JSONL, or Azure's or BurstGPT's CSV [default: the chat workload]
     trace: Option<PathBuf>,
+    /// The unit of the trace's timestamps [default: that of its format]
+    #[arg(long, value_name = "UNIT", ignore_case = true, requires = "trace")]
+    time_unit: Option<TimeUnit>,
+    /// The tokens that each of the trace's hash_ids stands for [default: 512; Bailian's 16]
+    #[arg(long, value_name = "TOKENS", requires = "trace", value_parser = value_parser!(u32).range(4..=65_536))]
+    block_tokens: Option<u32>,
+    /// Play only the trace's requests for this model
+    #[arg(long, value_name = "NAME", requires = "trace")]
+    only_model: Option<String>,
     /// A built-in workload, instead of a trace
     #[arg(
         long,
@@ -76,9 +89,18 @@ impl Args {
         let count = self.requests.map(|count| count as usize);
         let (whole, name) = match &self.trace {
             Some(path) => {
-                let read = || Trace::read(File::open(path)?);
+                let options = ReadOptions {
+                    time_unit: self.time_unit,
+                    block_tokens: self.block_tokens.and_then(NonZeroU32::new),
+                    model: self.only_model.clone(),
+                };
+                let read = || Trace::read_with(File::open(path)?, &options);
                 let name = path.display().to_string();
-                let trace = read().with_context(|| format!("cannot read the trace {name}"))?;
+                let (trace, notes) =
+                    read().with_context(|| format!("cannot read the trace {name}"))?;
+                for note in notes {
+                    eprintln!("note: {}", inert(&note));
+                }
                 (trace, name)
             }
             None => {

@@ -2,11 +2,11 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use clap::value_parser;
 
 use crate::{
-    cli::{terminal::progress_bar, text_file::read_text},
+    cli::{profile_file::read_profile, terminal::progress_bar},
     schedule::{Policy, QueueConfig, Settings, Split},
     sim::replay::{
         Autoscale, Layout, Profile, Quantization, Report, Run, ScalingRule, Scenario, SizeRange,
@@ -67,7 +67,7 @@ pub struct Simulated {
     /// How long a request may wait in the queue, as queue.max_wait
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = within_a_day)]
     max_wait: Duration,
-    /// A TOML file of engine speeds and sizes; the flags below beat it
+    /// A TOML file of engine speeds and sizes, as `baton calibrate` prints; the flags below beat it
     #[arg(long, value_name = "FILE")]
     profile: Option<PathBuf>,
     /// Prompt tokens in one engine step; 0 for one whole prompt at a time [default: 8192]
@@ -100,8 +100,7 @@ fn within_a_day(text: &str) -> Result<Duration, &'static str> {
 impl Simulated {
     fn load_profile(&self) -> anyhow::Result<Profile> {
         let mut profile = match &self.profile {
-            Some(path) => toml::from_str(&read_text(path)?)
-                .with_context(|| format!("cannot read the profile {}", path.display()))?,
+            Some(path) => read_profile(path)?,
             None => Profile::default(),
         };
         profile.batch_tokens = self.batch_tokens.unwrap_or(profile.batch_tokens);

@@ -6,10 +6,7 @@ use std::{
     collections::{BinaryHeap, VecDeque},
 };
 
-use super::{
-    Profile,
-    trace::{BLOCK_TOKENS, Request},
-};
+use super::{Profile, trace::Request};
 use crate::{fleet::Role, protocol::kv_events::CacheEvent, sim::cache::PrefixCache};
 
 /// The part of a request that one engine does.
@@ -78,6 +75,7 @@ pub(super) struct Engine<'a> {
 impl<'a> Engine<'a> {
     pub fn new(
         profile: &'a Profile,
+        block_tokens: u32,
         role: Role,
         prefill_speed: f64,
         is_flexible: bool,
@@ -92,7 +90,7 @@ impl<'a> Engine<'a> {
             profile,
             prefill_speed,
             cache: PrefixCache::new(
-                BLOCK_TOKENS,
+                block_tokens,
                 capacity,
                 profile.host_cache_tokens.into(),
                 has_events,
@@ -115,7 +113,7 @@ impl<'a> Engine<'a> {
 
     /// Frees the memory of an engine that has been drained.
     pub fn stop(&mut self) {
-        self.cache = PrefixCache::new(BLOCK_TOKENS, 0, 0, false);
+        self.cache = PrefixCache::new(1, 0, 0, false);
     }
 
     /// The larger of whether it prefills, and the share of its KV in use.

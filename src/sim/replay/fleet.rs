@@ -20,6 +20,8 @@ pub(super) const MODEL: &str = "replay";
 
 pub(super) struct Fleet<'a> {
     scenario: &'a Scenario,
+    /// Engines cache in the trace's own blocks.
+    block_tokens: u32,
     pub routers: Vec<Scheduler>,
     /// Every engine that has ever been launched, with its name and its endpoint in each router.
     engines: Vec<(Engine<'a>, InstanceId, Vec<EndpointKey>)>,
@@ -31,9 +33,15 @@ pub(super) struct Fleet<'a> {
 }
 
 impl<'a> Fleet<'a> {
-    pub fn new(scenario: &'a Scenario, routers: Vec<Scheduler>, now: Instant) -> Self {
+    pub fn new(
+        scenario: &'a Scenario,
+        block_tokens: u32,
+        routers: Vec<Scheduler>,
+        now: Instant,
+    ) -> Self {
         let mut fleet = Self {
             scenario,
+            block_tokens,
             routers,
             engines: Vec::new(),
             numbers: BTreeMap::new(),
@@ -99,6 +107,7 @@ impl<'a> Fleet<'a> {
             .unwrap_or(1.0);
         let engine = Engine::new(
             &scenario.profile,
+            self.block_tokens,
             role,
             speed,
             is_flexible,

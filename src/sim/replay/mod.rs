@@ -4,6 +4,7 @@
 mod autoscale;
 mod engine;
 mod fleet;
+mod formats;
 mod html;
 mod layout;
 mod live;
@@ -16,10 +17,13 @@ mod timeline;
 mod trace;
 mod workload;
 
-pub use super::profile::{Profile, Quantization};
+pub use super::{
+    profile::{Profile, Quantization},
+    target::LiveTarget,
+};
 pub use autoscale::{Autoscale, ScalingRule, SizeRange};
+pub use formats::{ReadOptions, TimeUnit};
 pub use layout::Layout;
-pub use live::LiveTarget;
 pub use report::{Report, Run};
 pub use scenario::Scenario;
 pub use summary::{Summary, Targets};

@@ -157,7 +157,7 @@ impl<'a> Simulation<'a> {
             scenario,
             requests,
             outside,
-            fleet: Fleet::new(scenario, routers.collect(), start),
+            fleet: Fleet::new(scenario, requests[0].block_tokens, routers.collect(), start),
             sizes: Vec::new(),
             start,
             nanos,

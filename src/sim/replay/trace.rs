@@ -1,98 +1,37 @@
-//! Traces in Mooncake's JSONL format, and the text that stands for their prompts.
+//! Requests to replay: their times, their lengths, and which of their prompts' blocks are the same.
 
-use std::{
-    fmt::Display,
-    io::{self, BufRead, BufReader, Read},
-    sync::Arc,
-};
+use std::{io, sync::Arc};
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use serde::{Deserialize, Deserializer, de};
-use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// The tokens that one of a trace's `hash_ids` stands for.
-pub(super) const BLOCK_TOKENS: u32 = 512;
-const MAX_TOKENS: u32 = 10_000_000;
-const MAX_LINE_BYTES: u64 = 16 << 20;
-const MAX_SPAN_DAYS: f64 = 366.0;
+use crate::sim::filler::filler;
 
-/// Sixty-four words of four bytes, each one token in common vocabularies.
-const WORDS: &[u8; 256] = b" the and for are but not you all any can had her was one our out \
-day get has him his how man new now old see two way who boy did its let put say she too use red \
-big car dog eat far fun got hat hot job key law map net oil pay run sea sit sun ten top war yes";
+/// The tokens that one of a trace's `hash_ids` usually stands for.
+pub(super) const BLOCK_TOKENS: u32 = 512;
+const MAX_SPAN_DAYS: f64 = 366.0;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TraceError {
     #[error("line {line}: {problem}")]
     Line { line: usize, problem: String },
+    #[error(
+        "line 1: expected a JSON object, or a CSV header with Timestamp, and with ContextTokens and \
+         GeneratedTokens, Request tokens and Response tokens, or input_length and output_length"
+    )]
+    UnknownFormat,
     #[error("it has no requests")]
     Empty,
-    #[error("it spans more than a year: timestamps should be in milliseconds")]
+    #[error("it has no requests for the model {model:?}: it names {others}")]
+    NoSuchModel { model: String, others: String },
+    #[error("it spans more than a year: give the unit of its timestamps with --time-unit")]
     TooLong,
+    #[error(
+        "it has one of its hash_ids for about every {found} tokens, not {assumed}: give the size of a \
+         block with --block-tokens, and check --time-unit too"
+    )]
+    BlockSize { assumed: u32, found: u64 },
     #[error(transparent)]
     Read(#[from] io::Error),
-}
-
-#[derive(Deserialize)]
-struct Line {
-    timestamp: f64,
-    #[serde(deserialize_with = "length")]
-    input_length: u32,
-    #[serde(deserialize_with = "length")]
-    output_length: u32,
-    #[serde(default)]
-    hash_ids: Vec<u64>,
-    #[serde(default, deserialize_with = "name")]
-    tenant: Option<Arc<str>>,
-}
-
-/// Data frames write whole numbers as `1000.0`.
-fn length<'de, D: Deserializer<'de>>(source: D) -> Result<u32, D::Error> {
-    let tokens = f64::deserialize(source)?;
-    if tokens.fract() == 0.0 && (0.0..=MAX_TOKENS.into()).contains(&tokens) {
-        return Ok(tokens as u32);
-    }
-    let problem = format!("{tokens} is not a whole number of at most {MAX_TOKENS}");
-    Err(de::Error::custom(problem))
-}
-
-/// Many traces number their users.
-fn name<'de, D: Deserializer<'de>>(source: D) -> Result<Option<Arc<str>>, D::Error> {
-    match Value::deserialize(source)? {
-        Value::Null => Ok(None),
-        Value::String(name) => Ok(Some(name.into())),
-        Value::Number(number) => Ok(Some(number.to_string().into())),
-        _ => Err(de::Error::custom("expected a name or a number")),
-    }
-}
-
-impl Line {
-    fn parse(text: &str) -> Result<Self, String> {
-        if text.len() as u64 >= MAX_LINE_BYTES {
-            return Err(
-                "it is longer than 16 MiB: expected one JSON object on each line".to_owned(),
-            );
-        } else if !text.trim_start().starts_with('{') {
-            return Err("expected one JSON object on each line".to_owned());
-        }
-        let explain =
-            |error: &dyn Display| error.to_string().replace(" at line 1 column", " at column");
-        let mut reader = serde_json::Deserializer::from_str(text.trim_end());
-        let line: Self =
-            serde_path_to_error::deserialize(&mut reader).map_err(|error| {
-                match error.inner().is_data() {
-                    true => explain(&error),
-                    false => explain(error.inner()),
-                }
-            })?;
-        reader.end().map_err(|error| explain(&error))?;
-        if line.timestamp < 0.0 {
-            Err("timestamp is negative".to_owned())
-        } else {
-            Ok(line)
-        }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -103,15 +42,28 @@ pub(super) struct Request {
     pub output: u32,
     /// One for each block of the prompt. Each depends on all before it.
     pub blocks: Vec<u64>,
+    /// The same for every request of a trace.
+    pub block_tokens: u32,
     pub tenant: Option<Arc<str>>,
 }
 
 impl Request {
-    /// Where `ids` end before the prompt does, the rest is text that only `number` has.
     pub fn new(number: usize, at: f64, input: u32, output: u32, ids: &[u64]) -> Self {
+        Self::in_blocks_of(BLOCK_TOKENS, number, at, input, output, ids)
+    }
+
+    /// Where `ids` end before the prompt does, the rest is text that only `number` has.
+    pub fn in_blocks_of(
+        block_tokens: u32,
+        number: usize,
+        at: f64,
+        input: u32,
+        output: u32,
+        ids: &[u64],
+    ) -> Self {
         let (input, output) = (input.max(1), output.max(1));
         let mut link = 0;
-        let blocks = (0..input.div_ceil(BLOCK_TOKENS) as usize).map(|block| {
+        let blocks = (0..input.div_ceil(block_tokens) as usize).map(|block| {
             let id = ids.get(block).copied().unwrap_or(!(number as u64));
             link = xxh3_64_with_seed(&id.to_le_bytes(), link);
             link
@@ -121,27 +73,18 @@ impl Request {
             input,
             output,
             blocks: blocks.collect(),
+            block_tokens,
             tenant: None,
         }
     }
 
     pub fn whole_blocks(&self) -> &[u64] {
-        &self.blocks[..(self.input / BLOCK_TOKENS) as usize]
+        &self.blocks[..(self.input / self.block_tokens) as usize]
     }
 
-    /// Equal blocks give equal words, and none needs escaping in JSON.
+    /// Equal blocks give equal words.
     pub fn text(&self) -> Vec<u8> {
-        let (words, _) = WORDS.as_chunks::<4>();
-        let mut text = vec![[0; 4]; self.input as usize];
-        for (block, &seed) in text.chunks_mut(BLOCK_TOKENS as usize).zip(&self.blocks) {
-            let mut random = fastrand::Rng::with_seed(seed);
-            for phrase in block.chunks_mut(8) {
-                for (word, pick) in phrase.iter_mut().zip(random.u64(..).to_le_bytes()) {
-                    *word = words[usize::from(pick) % words.len()];
-                }
-            }
-        }
-        text.into_flattened()
+        filler(self.input, self.block_tokens, &self.blocks)
     }
 }
 
@@ -150,31 +93,6 @@ impl Request {
 pub struct Trace(Vec<Request>);
 
 impl Trace {
-    pub fn read(source: impl Read) -> Result<Self, TraceError> {
-        let decoded = DecodeReaderBytesBuilder::new()
-            .encoding(Some(encoding_rs::UTF_8))
-            .bom_override(true)
-            .build(source);
-        let mut lines = BufReader::new(decoded);
-        let (mut requests, mut text) = (Vec::new(), String::new());
-        for line in 1.. {
-            text.clear();
-            if lines.by_ref().take(MAX_LINE_BYTES).read_line(&mut text)? == 0 {
-                break;
-            } else if text.trim().is_empty() {
-                continue;
-            }
-            let read = Line::parse(&text).map_err(|problem| TraceError::Line { line, problem })?;
-            let (at, ids) = (read.timestamp / 1000.0, &read.hash_ids);
-            let request = Request::new(line, at, read.input_length, read.output_length, ids);
-            requests.push(Request {
-                tenant: read.tenant,
-                ..request
-            });
-        }
-        Self::new(requests)
-    }
-
     pub(super) fn new(mut requests: Vec<Request>) -> Result<Self, TraceError> {
         requests.sort_by(|one, other| one.at.total_cmp(&other.at));
         let start = requests.first().ok_or(TraceError::Empty)?.at;
@@ -198,7 +116,9 @@ impl Trace {
         let mut random = fastrand::Rng::with_seed(1);
         let copied = self.0.iter().enumerate().filter(|_| random.f64() < share);
         copied
-            .map(|(number, it)| Request::new(!number / 2, it.at, it.input, 1, &[]))
+            .map(|(number, it)| {
+                Request::in_blocks_of(it.block_tokens, !number / 2, it.at, it.input, 1, &[])
+            })
             .collect()
     }
 
