@@ -10,6 +10,7 @@ mod kv_events;
 mod layering;
 mod observing;
 mod operating;
+mod planning;
 mod pools;
 mod real;
 mod registry;

@@ -5,7 +5,7 @@ mod http2_resets;
 mod manual;
 mod reload;
 mod security;
-mod served;
+pub mod served;
 mod shutdown;
 mod slow_readers;
 mod start_up;

@@ -1,6 +1,7 @@
 //! The official Python clients through Baton to real engines, which the scripts in `tests/real` start.
 
 mod agents;
+mod calibration;
 mod clients;
 mod elastic;
 mod encode;

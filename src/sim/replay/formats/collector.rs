@@ -9,7 +9,7 @@ const BAILIAN_BLOCK_TOKENS: u32 = 16;
 /// The years 2001 to 2096.
 const UNIX_SECONDS: Range<f64> = 1e9..4e9;
 /// A trace this busy is more likely to be in seconds.
-const UNLIKELY_REQUESTS_PER_SECOND: f64 = 500.0;
+const UNLIKELY_REQUESTS_PER_SECOND: f64 = 100.0;
 const NAMED_MODELS: usize = 8;
 
 /// What the user says of a file. It beats what the file's format implies.
@@ -79,7 +79,7 @@ impl Collector {
         Ok(number / unit.per_second())
     }
 
-    pub fn add(&mut self, line: usize, row: Row) -> Result<(), String> {
+    pub fn add(&mut self, row: Row) -> Result<(), String> {
         let at = self.seconds(&row)?;
         let is_wanted = self.options.model.as_ref().is_none_or(|wanted| {
             (row.model.as_ref()).is_some_and(|model| model.eq_ignore_ascii_case(wanted))
@@ -93,7 +93,7 @@ impl Collector {
             self.failed += 1;
             return Ok(());
         }
-        let block_tokens = self.block_tokens();
+        let (block_tokens, number) = (self.block_tokens(), self.requests.len() + 1);
         if !row.ids.is_empty() {
             self.ids += row.ids.len() as u64;
             self.tokens_with_ids += u64::from(row.input);
@@ -101,7 +101,7 @@ impl Collector {
         }
         self.requests.push(Request {
             tenant: row.tenant,
-            ..Request::in_blocks_of(block_tokens, line, at, row.input, row.output, &row.ids)
+            ..Request::in_blocks_of(block_tokens, number, at, row.input, row.output, &row.ids)
         });
         Ok(())
     }
@@ -149,14 +149,17 @@ impl Collector {
     }
 
     fn may_be_in_seconds(&self, trace: &Trace) -> bool {
-        let (None, Some((Dialect::Mooncake, Time::Number(first)))) =
+        let (None, Some((dialect @ (Dialect::Mooncake | Dialect::Baton), Time::Number(first)))) =
             (self.options.time_unit, self.first)
         else {
             return false;
         };
         let span = trace.requests().last().map_or(0.0, |last| last.at);
         let rate = (trace.request_count() - 1) as f64 / span;
-        span > 0.0 && (UNIX_SECONDS.contains(&first) || rate > UNLIKELY_REQUESTS_PER_SECOND)
+        let is_too_busy = dialect == Dialect::Mooncake
+            && trace.request_count() >= 10
+            && rate > UNLIKELY_REQUESTS_PER_SECOND;
+        span > 0.0 && (UNIX_SECONDS.contains(&first) || is_too_busy)
     }
 
     fn notes(&self, trace: &Trace) -> Vec<String> {

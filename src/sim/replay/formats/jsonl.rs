@@ -40,7 +40,7 @@ pub(super) fn read(mut lines: impl BufRead, rows: &mut Collector) -> Result<(), 
         }
         match serde_json::from_str(text) {
             Ok(keys) => (Object::new(keys).row())
-                .and_then(|row| rows.add(line, row))
+                .and_then(|row| rows.add(row))
                 .map_err(at_line)?,
             Err(error) if error.is_eof() && is_recorded(text, rows) => rows.skip_torn(line),
             Err(error) => {

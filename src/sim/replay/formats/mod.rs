@@ -5,7 +5,7 @@ mod jsonl;
 mod row;
 mod table;
 
-use std::io::{BufReader, Read};
+use std::io::{self, BufReader, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
@@ -33,7 +33,15 @@ impl Trace {
             .build(source);
         let mut opening = Vec::new();
         (decoded.by_ref().take(OPENING_BYTES)).read_to_end(&mut opening)?;
-        let whole = opening.as_slice().chain(decoded);
+        let line_end = match opening.contains(&b'\r') && !opening.contains(&b'\n') {
+            true => b'\r',
+            false => b'\n',
+        };
+        to_newlines(&mut opening, line_end);
+        let whole = opening.as_slice().chain(Newlines {
+            source: decoded,
+            line_end,
+        });
 
         let mut rows = Collector::new(options);
         match opening.trim_ascii_start().first() {
@@ -44,5 +52,26 @@ impl Trace {
             }
         }
         rows.finish()
+    }
+}
+
+/// Spreadsheets on a Mac may end lines with a carriage return alone.
+struct Newlines<R> {
+    source: R,
+    line_end: u8,
+}
+
+impl<R: Read> Read for Newlines<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.source.read(buffer)?;
+        to_newlines(&mut buffer[..length], self.line_end);
+        Ok(length)
+    }
+}
+
+fn to_newlines(text: &mut [u8], line_end: u8) {
+    if line_end != b'\n' {
+        let ends = text.iter_mut().filter(|byte| **byte == line_end);
+        ends.for_each(|byte| *byte = b'\n');
     }
 }

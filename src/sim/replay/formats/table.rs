@@ -154,7 +154,7 @@ pub(super) fn read(
         if line <= header.line || cells.iter().all(str::is_empty) || cells == header.names {
             continue;
         }
-        let added = header.row(&cells).and_then(|row| rows.add(line, row));
+        let added = header.row(&cells).and_then(|row| rows.add(row));
         added.map_err(|problem| TraceError::Line { line, problem })?;
     }
     Ok(())

@@ -1,0 +1,5 @@
+//! Planning from one's own traffic: recording it, reading traces, and calibrating an engine.
+
+mod calibrating;
+mod formats;
+mod recording;
