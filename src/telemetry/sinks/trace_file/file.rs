@@ -16,7 +16,10 @@ pub fn check_writable(path: &Path) -> io::Result<()> {
             let folder = path.parent().filter(|folder| *folder != "");
             let trial = tempfile::tempfile_in(folder.unwrap_or(Path::new(".")));
             // The full error would name a file that the user has never heard of.
-            trial.map(drop).map_err(|error| error.kind().into())
+            trial.map(drop).map_err(|error| match error.kind() {
+                io::ErrorKind::NotFound => io::Error::other("its folder does not exist"),
+                kind => kind.into(),
+            })
         }
         opened => opened.map(drop),
     }
