@@ -8,6 +8,7 @@ mod credentials;
 mod demo;
 mod listen;
 mod logging;
+mod ports;
 mod profile_file;
 mod reload;
 mod replay;
@@ -16,6 +17,7 @@ mod serve;
 mod sim;
 mod status;
 mod stderr;
+mod succession;
 mod terminal;
 mod text_file;
 

@@ -42,7 +42,7 @@ pub enum RegistrationError {
 
 #[derive(Clone)]
 pub struct Registrations {
-    scheduler: Scheduler,
+    pub(super) scheduler: Scheduler,
     overrides: watch::Sender<Arc<Overrides>>,
     /// The drains with a deadline that were asked of this replica.
     drain_deadlines: broadcast::Sender<(InstanceId, Duration)>,
@@ -51,8 +51,8 @@ pub struct Registrations {
 }
 
 /// A change in the making. Dropping it changes nothing.
-struct Draft {
-    overrides: Overrides,
+pub(super) struct Draft {
+    pub overrides: Overrides,
     file: OwnedMutexGuard<Option<StateFile>>,
 }
 
@@ -63,6 +63,12 @@ impl Registrations {
         let mut overrides = Overrides::default();
         if let Some(file) = &file {
             overrides = file.load_or_create()?;
+            // Otherwise undoing an edit of the file would bring back weights that it had replaced.
+            let (in_file, saved) = (&scheduler.aliases().configured, overrides.aliases.len());
+            (overrides.aliases).retain(|name, it| it.replaces.as_ref() == in_file.get(name));
+            if overrides.aliases.len() < saved {
+                file.save(&overrides)?;
+            }
             scheduler.update(|registry, _| overrides.displace_configured(registry));
             overrides.apply_since(&Overrides::default(), &scheduler);
             tracing::info!(
@@ -78,6 +84,13 @@ impl Registrations {
             drain_deadlines: broadcast::Sender::new(MAX_UNSENT_DEADLINES),
             file: Arc::new(Mutex::new(file)),
         })
+    }
+
+    /// Waits for a save that is under way. Later changes are refused, as they would be lost.
+    pub async fn give_up_state_file(&self) {
+        if let Some(file) = &mut *self.file.lock().await {
+            file.is_given_up = true;
+        }
     }
 
     pub fn overrides(&self) -> Arc<Overrides> {
@@ -241,7 +254,7 @@ impl Registrations {
         found.ok_or_else(|| RegistrationError::Unknown(id.to_owned()))
     }
 
-    async fn draft(&self) -> Draft {
+    pub(super) async fn draft(&self) -> Draft {
         let file = self.file.clone().lock_owned().await;
         Draft {
             overrides: Overrides::clone(&self.overrides()),
@@ -249,7 +262,7 @@ impl Registrations {
         }
     }
 
-    async fn commit_difference(&self, draft: Draft) -> Result<(), RegistrationError> {
+    pub(super) async fn commit_difference(&self, draft: Draft) -> Result<(), RegistrationError> {
         let old = self.overrides();
         if draft.overrides == *old {
             return Ok(());
@@ -277,6 +290,9 @@ impl Registrations {
                 return Ok(effect(&this.scheduler));
             }
             if let Some(file) = &*file {
+                if file.is_given_up {
+                    return Err(RegistrationError::ShuttingDown);
+                }
                 file.save(&overrides)?;
             }
             let outcome = effect(&this.scheduler);

@@ -15,6 +15,7 @@ mod drain;
 mod evidence;
 mod failure;
 mod failure_log;
+mod fallback;
 mod leg;
 mod leg_error;
 mod place;
@@ -34,9 +35,7 @@ use tracing::Instrument;
 
 #[cfg(feature = "redis")]
 pub use self::read::stored::{REMEMBERED_RESPONSES, ResponseNews, StoredResponses};
-use self::{
-    cancel::CancelGuard, failure::Failure, reply::respond, retry::Retries, state::DispatchState,
-};
+use self::{cancel::CancelGuard, failure::Failure, reply::respond, state::DispatchState};
 pub use self::{
     config::{CallbackBase, DispatchConfig, Limits, RetryConfig, Timeouts},
     plan::callback_slot::CALLBACK_PATH,
@@ -47,7 +46,8 @@ pub use self::{
     reply::body::{ReplyBody, error_response},
 };
 use crate::{
-    client::Client, schedule::Scheduler, telemetry::Telemetry, tenant::Tenant, wire::ErrorShape,
+    client::Client, fleet::Address, schedule::Scheduler, telemetry::Telemetry, tenant::Tenant,
+    wire::ErrorShape,
 };
 
 #[derive(Clone)]
@@ -82,14 +82,10 @@ impl Dispatcher {
         let steps = async {
             // 1. Read the request within its tenant's quota, and decide what kind of engine it needs.
             let request = read::request(state, operation, request, &guard).await?;
-            let retries = Retries::new(request.context, request.constraints);
 
             // 2. Place it on engines, 3. call them, and 4. hold the reply until it has proved good.
             // The client has seen nothing yet, so `Retries` repeats these three after a failure.
-            let (sequence, samples) = (request.sequence, request.samples);
-            Ok::<_, Failure>(
-                reply::begin_response(retries, sequence, samples, request.body_share).await,
-            )
+            Ok::<_, Failure>(reply::begin_response(request).await)
         };
         let begun = guard
             .unless_stopped(pin!(steps))
@@ -112,6 +108,11 @@ impl Dispatcher {
             Ok(()) => ReplyBody::json(StatusCode::OK, "{}"),
             Err(failure) => error_response(failure.body(), ErrorShape::OpenAi),
         }
+    }
+
+    /// For as long as the router that this one replaces may await callbacks of its own.
+    pub fn pass_unknown_callbacks_to(&self, predecessor: Option<Address>) {
+        self.0.callbacks.pass_unknown_to(predecessor);
     }
 
     /// Whether this call stopped a running request.

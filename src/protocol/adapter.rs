@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use super::{Route, Sequence};
+use super::{Route, Sequence, Task};
 use crate::wire::{Edits, Json, quoted};
 
 /// A base model's own name may hold colons, as in `s3://models/m:sql`.
@@ -13,19 +13,16 @@ impl Route {
     /// Whether SGLang would answer with the base model here, however an adapter is named.
     /// Only its latest versions apply one to a score.
     pub fn ignores_sglang_adapters(self) -> bool {
-        match self {
-            Self::Responses => true,
-            Self::OneLeg(path) => ["rerank", "score", "classify", "pooling"]
-                .iter()
-                .any(|end| path.ends_with(end)),
-            _ => false,
-        }
+        matches!(
+            self,
+            Self::Responses | Self::OneLeg(_, Task::Score | Task::Transcribe)
+        )
     }
 
     fn reads_lora_path(self) -> bool {
         matches!(
             self,
-            Self::Chat | Self::Completions | Self::Generate | Self::OneLeg("/v1/embeddings")
+            Self::Chat | Self::Completions | Self::Generate | Self::OneLeg(_, Task::Embed)
         )
     }
 }
@@ -72,7 +69,12 @@ impl Sequence {
         }
     }
 
-    fn named_model(&self) -> Option<Cow<'_, str>> {
+    /// The same request for another model.
+    pub fn for_model(&self, model: &str) -> Self {
+        self.edited(&Edits::default().set("model", quoted(model)))
+    }
+
+    pub fn named_model(&self) -> Option<Cow<'_, str>> {
         self.get("model")?.as_str().filter(|name| !name.is_empty())
     }
 

@@ -121,8 +121,12 @@ impl Engine {
         }
     }
 
-    pub fn serves_generate(self) -> bool {
+    pub fn serves_sglang_routes(self) -> bool {
         matches!(self, Self::Sglang | Self::Unknown)
+    }
+
+    pub fn serves_tokens(self) -> bool {
+        matches!(self, Self::Vllm | Self::Unknown)
     }
 
     /// Whether it is known to continue a trailing assistant message, which resuming relies on.

@@ -38,13 +38,15 @@ pub fn engine_message(reply: &[u8]) -> Option<String> {
 pub fn closing_event(route: Route) -> Option<Vec<u8>> {
     let mut out = Vec::new();
     match route {
-        Route::Chat | Route::Completions | Route::Generate => write_event(&mut out, None, DONE),
+        Route::Chat | Route::Completions | Route::Generate | Route::Tokens => {
+            write_event(&mut out, None, DONE)
+        }
         Route::Messages => write_event(
             &mut out,
             Some("message_stop"),
             br#"{"type":"message_stop"}"#,
         ),
-        Route::Responses | Route::OneLeg(_) => return None,
+        Route::Responses | Route::OneLeg(..) => return None,
     }
     Some(out)
 }

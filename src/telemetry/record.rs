@@ -48,6 +48,8 @@ struct SharedRecord {
     state: Arc<TelemetryState>,
     request: Arc<RequestState>,
     model: OnceLock<Arc<ModelCounters>>,
+    /// Takes the place of `model` once an alias has given the request to another.
+    fallback: OnceLock<Arc<ModelCounters>>,
     tenant: OnceLock<Arc<TenantCounters>>,
     /// Only while traffic is recorded. It is too large to stay with the finished request.
     asked: OnceLock<Box<Asked>>,
@@ -59,6 +61,7 @@ impl Record {
             state,
             request,
             model: OnceLock::new(),
+            fallback: OnceLock::new(),
             tenant: OnceLock::new(),
             asked: OnceLock::new(),
         }))
@@ -109,6 +112,17 @@ impl Record {
         if self.0.state.trace_file.is_on() {
             self.0.asked.get_or_init(|| Box::new(describe()));
         }
+    }
+
+    /// The retry counts for the first model, and all that follows for `model`.
+    pub fn fell_back(&self, cause: &'static str, model: &Arc<str>) {
+        self.retried(cause);
+        self.0.while_live(|timeline, first| {
+            timeline.model = Some(model.clone());
+            first.count(Count::GivenAway);
+            let next = (self.0.fallback).get_or_init(|| self.0.state.models.of(model));
+            next.count(Count::TakenOver);
+        });
     }
 
     pub fn queued(&self, now: Instant) {
@@ -259,8 +273,7 @@ impl Record {
 
 impl SharedRecord {
     fn counters(&self) -> &ModelCounters {
-        self.model
-            .get()
+        (self.fallback.get().or(self.model.get()))
             .map_or(self.state.models.unnamed(), |counters| counters)
     }
 

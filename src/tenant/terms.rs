@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, num::NonZero, sync::Arc, time::Duration};
 
+use crate::schedule::{Alias, Scheduler};
+
 /// The tenant of callers that no key and no header assigns to another.
 pub const DEFAULT_TENANT: &str = "default";
 const MAX_NAME_BYTES: usize = 64;
@@ -41,6 +43,23 @@ impl Default for Terms {
 impl Terms {
     pub fn may_use(&self, model: &str) -> bool {
         (self.models.as_ref()).is_none_or(|models| models.contains(model))
+    }
+
+    /// A pattern is granted whole, or for one name that it matches. But `*` also matches the name of a
+    /// real model that has left.
+    pub fn may_use_alias(&self, alias: &Alias, asked: &str) -> bool {
+        self.may_use(&alias.name) || (alias.name != "*" && self.may_use(asked))
+    }
+
+    /// Whether it may use the model by its own name, or through an alias.
+    pub fn may_reach(&self, model: &str, scheduler: &Scheduler) -> bool {
+        let leads_there = |name: &String| {
+            let alias = scheduler
+                .alias(name)
+                .filter(|it| self.may_use_alias(it, name));
+            alias.is_some_and(|alias| alias.targets().any(|(target, _)| **target == *model))
+        };
+        self.may_use(model) || self.models.iter().flatten().any(leads_there)
     }
 
     /// A request may ask to go later than its tenant's others, and never earlier.

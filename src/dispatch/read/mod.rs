@@ -1,5 +1,6 @@
 //! Step 1: reads a request. A mistaken request ends here, before any engine is called.
 
+pub mod alias;
 pub mod headers;
 pub mod kept;
 mod model;
@@ -10,9 +11,11 @@ pub mod upload;
 
 use std::{borrow::Cow, sync::Arc};
 
+use http::header;
 use hyper::body::Incoming;
 
 use self::{
+    alias::AliasUse,
     headers::RequestOptions,
     model::{find_model, is_sglang_adapter},
     reserve::reserve_tokens,
@@ -24,7 +27,7 @@ use super::{
 };
 use crate::{
     protocol::{
-        BillingHeader, Request, Route, Samples, Sequence,
+        BillingHeader, Request, Route, Samples, Sequence, Task,
         resume::{Method, best_method},
     },
     schedule::{ModelOffer, Shape},
@@ -44,7 +47,7 @@ impl Operation {
     pub(super) fn route(&self) -> Route {
         match self {
             Self::Infer(route) => *route,
-            Self::Stored(_) => Route::OneLeg("/v1/responses/{id}"),
+            Self::Stored(_) => Route::STORED_RESPONSE,
         }
     }
 }
@@ -57,6 +60,8 @@ pub struct ParsedRequest {
     pub samples: Option<Samples>,
     /// Counts the body against its tenant's share of the room for bodies.
     pub body_share: Option<Charge>,
+    /// With the request's shape before it was split for this model.
+    pub alias: Option<(AliasUse, Shape)>,
 }
 
 pub async fn request(
@@ -73,20 +78,39 @@ pub async fn request(
         _ => Cow::Borrowed(route.path()),
     };
     let method = head.method.clone();
+    let content_type = head
+        .headers
+        .get(header::CONTENT_TYPE)
+        .filter(|_| route.takes_form());
+    let content_type = content_type.map(|value| value.as_bytes().to_vec());
     // Frees the buffer that the head was read into.
     drop(head);
     guard.meter.admit().await?;
     let mut body_share = Charge::against(tenant);
 
+    let mut alias = None;
     let (sequence, model, shape) = match operation {
         Operation::Infer(_) => {
             let body = state.uploads.read(body, body_share.as_mut()).await?;
-            let sequence = Sequence::from(Request::parse(route, body, limits.nesting)?);
+            let mut sequence = match route {
+                Route::OneLeg(_, Task::DescribeModel) => asking_about(route, &path)?,
+                Route::OneLeg(_, Task::Transcribe) => {
+                    Request::parse_form(route, &content_type.unwrap_or_default(), body)?.into()
+                }
+                _ => Request::parse(route, body, limits.nesting)?.into(),
+            };
             if let Some(key) = sequence.get("prompt_cache_key").and_then(Json::escaped) {
                 options.suggest_session(key, tenant);
             }
             recording::note_demand(record, &sequence, options.session);
-            let model = find_model(state, &tenant.terms, &sequence, record).await?;
+            alias = AliasUse::of(&state.scheduler, tenant, &sequence, options.session);
+            let mut granted = None;
+            if let Some(alias) = &alias {
+                let target = Box::pin(alias.target(state, tenant, &sequence)).await?;
+                sequence = sequence.for_model(granted.insert(target));
+            }
+            let granted = granted.as_deref();
+            let model = find_model(state, &tenant.terms, granted, &sequence, record).await?;
             let shape = shape_of(state, tenant, &sequence).await?;
             (sequence, model, shape)
         }
@@ -104,18 +128,7 @@ pub async fn request(
             (Request::empty(route)?.into(), model, Shape::At(endpoint))
         }
     };
-    // A hybrid takes several sequences as they are. Only a hand-off cannot.
-    let may_hand_off = shape == Shape::Any && options.pins.hybrid.is_none();
-    let (shape, samples) = match Samples::of(&sequence, limits.sequences) {
-        Ok(None) => (shape, None),
-        samples if may_hand_off && model.hands_off => (shape, samples?),
-        _ if may_hand_off => (Shape::Alone, None),
-        _ => (shape, None),
-    };
-    let mut constraints = Constraints::new(route, shape);
-    if route.ignores_sglang_adapters() && is_sglang_adapter(&state.scheduler, &model.name, None) {
-        constraints.only = Some(|target| target.adapted_model.is_none());
-    }
+    let (constraints, samples) = split(state, &sequence, shape, &options, &model)?;
     let context = Arc::new(RequestContext {
         state: state.clone(),
         record: record.clone(),
@@ -140,7 +153,39 @@ pub async fn request(
         sequence,
         samples,
         body_share,
+        alias: alias.zip(Some(shape)),
     })
+}
+
+/// Stands in for the body of a `GET`, with the `model` of its query.
+fn asking_about(route: Route, path: &str) -> Result<Sequence, Failure> {
+    let sequence = Sequence::from(Request::empty(route)?);
+    let query = path.split_once('?').unwrap_or_default().1;
+    let named = url::form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "model");
+    Ok(named.map_or_else(|| sequence.clone(), |(_, model)| sequence.for_model(&model)))
+}
+
+/// A hybrid takes several sequences as they are. Only a hand-off cannot.
+pub fn split(
+    state: &DispatchState,
+    sequence: &Sequence,
+    shape: Shape,
+    options: &RequestOptions,
+    model: &ModelOffer,
+) -> Result<(Constraints, Option<Samples>), Failure> {
+    let may_hand_off = shape == Shape::Any && options.pins.hybrid.is_none();
+    let (shape, samples) = match Samples::of(sequence, state.config.limits.sequences) {
+        Ok(None) => (shape, None),
+        samples if may_hand_off && model.hands_off => (shape, samples?),
+        _ if may_hand_off => (Shape::Alone, None),
+        _ => (shape, None),
+    };
+    let route = sequence.route();
+    let mut constraints = Constraints::new(route, shape);
+    if route.ignores_sglang_adapters() && is_sglang_adapter(&state.scheduler, &model.name, None) {
+        constraints.only = Some(|target| target.adapted_model.is_none());
+    }
+    Ok((constraints, samples))
 }
 
 fn needs_token_ids(state: &DispatchState, sequence: &Sequence) -> bool {
@@ -164,11 +209,11 @@ async fn shape_of(
         sequence.get(PREVIOUS).and_then(Json::as_str),
     ) {
         // An engine would count the tokens of anybody's response.
-        (Route::OneLeg(_), Some(previous)) if !tenant.is_alone => {
+        (Route::OneLeg(..), Some(previous)) if !tenant.is_alone => {
             let holder = Box::pin(state.stored.holder(&previous, tenant, &state.scheduler)).await;
             holder.map(|_| Shape::OneLeg).map_err(unusable)
         }
-        (Route::OneLeg(_), _) => Ok(Shape::OneLeg),
+        (Route::OneLeg(..), _) => Ok(Shape::OneLeg),
         (Route::Responses, Some(previous)) => {
             let holder = Box::pin(state.stored.holder(&previous, tenant, &state.scheduler)).await;
             let (endpoint, holder) = holder.map_err(unusable)?;

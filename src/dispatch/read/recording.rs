@@ -1,15 +1,16 @@
 //! Tells a request's record what it asks for, while traffic is being recorded.
 
-use super::reserve::runs_the_model;
 use crate::{
-    protocol::{BillingHeader, Route, Sequence},
+    protocol::{BillingHeader, Route, Sequence, Task},
     schedule::Outline,
     telemetry::{Asked, Record},
 };
 
 /// It comes before the model is looked up, so that the requests of an outage are recorded too.
 pub fn note_demand(record: &Record, sequence: &Sequence, session: Option<u64>) {
-    if matches!(sequence.route(), Route::OneLeg(path) if !runs_the_model(path)) {
+    // The other tasks have no prompt for a replay to prefill.
+    if matches!(sequence.route(), Route::OneLeg(_, task) if !matches!(task, Task::Embed | Task::Score))
+    {
         return;
     }
     record.asks_for(|| Asked {

@@ -11,6 +11,7 @@ mod kv_events;
 mod llama;
 mod pools;
 mod relay;
+mod routes;
 mod usage;
 mod vllm;
 

@@ -172,8 +172,8 @@ impl TracedRequest<'_> {
     fn operation(&self) -> &'static str {
         match self.request.route {
             Route::Chat | Route::Responses | Route::Messages => "chat",
-            Route::Completions | Route::Generate => "text_completion",
-            Route::OneLeg(path) => path.rsplit('/').next().unwrap_or(path),
+            Route::Completions | Route::Generate | Route::Tokens => "text_completion",
+            Route::OneLeg(path, _) => path.rsplit('/').next().unwrap_or(path),
         }
     }
 

@@ -81,7 +81,7 @@ impl Describer {
         let estimate = || asked.outline.estimated_tokens(&self.scheduler, &model);
         let input_length = timeline.usage.prompt.unwrap_or_else(estimate);
         let output_length = match request.route {
-            Route::OneLeg(_) => 0,
+            Route::OneLeg(..) => 0,
             _ => self.output_length(&model, &timeline, outcome, asked.max_output),
         };
         Some(Line {
