@@ -1,5 +1,6 @@
 //! Turns arguments and configuration into valid types, and wires the router together.
 
+mod calibrate;
 mod check;
 mod completions;
 mod config;
@@ -8,6 +9,7 @@ mod demo;
 mod listen;
 mod logging;
 mod ports;
+mod profile_file;
 mod reload;
 mod replay;
 mod router;
@@ -53,6 +55,8 @@ enum Command {
     Status(status::Args),
     /// Replay a trace against a URL, or against simulated fleets in virtual time
     Replay(replay::Args),
+    /// Measure an engine, and print a profile for `replay` and `sim`
+    Calibrate(calibrate::Args),
     /// Run one simulated engine, to try a deployment without a GPU
     Sim(sim::Args),
     /// Print a completion script for a shell
@@ -67,6 +71,7 @@ impl Command {
             Self::Check(args) => check::run(args).await,
             Self::Status(args) => status::run(args).await,
             Self::Replay(args) => replay::run(args).await,
+            Self::Calibrate(args) => calibrate::run(args).await,
             Self::Sim(args) => sim::run(args).await,
             Self::Completions(args) => completions::run(args, Cli::command()),
         }

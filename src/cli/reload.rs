@@ -157,6 +157,7 @@ impl Reloader {
         if let Err(error) = runtime.block_on(self.registrations.reconfigure_aliases(&aliases)) {
             warn!(%error, "the state file still holds aliases that the file has replaced");
         }
+        (self.telemetry).set_trace_file(next.config.telemetry.trace_file.as_deref());
         logging::set_level(next.config.log.level);
 
         let stale = needing_restart(&self.started_with, &next.keys).join(", ");
@@ -206,7 +207,7 @@ fn needing_restart(old: &Table, new: &Table) -> Vec<String> {
     let is_stale = |key: &&String| match key.as_str() {
         _ if old.get(*key) == new.get(*key) => false,
         "instances" | "pools" | "aliases" | "movable" => false,
-        "tenants" | "tenant_header" | "log.level" => false,
+        "tenants" | "tenant_header" | "log.level" | "telemetry.trace_file" => false,
         "tls.admin" | "auth.trtllm_key" | "auth.trtllm_key_file" => true,
         // These can be replaced, but not added or taken away.
         key if key.starts_with("tls.") || key.starts_with("auth.engine_key") => {

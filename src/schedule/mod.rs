@@ -22,6 +22,7 @@ mod lock;
 mod openings;
 mod order;
 mod origin;
+mod outline;
 mod pools;
 mod prefix;
 mod prompt;
@@ -47,6 +48,7 @@ pub use estimates::EndpointEstimate;
 pub use lease::{Admission, Lease, Legs, Placement, Ticket};
 pub use load::endpoint::StreamStatus;
 pub use origin::Origin;
+pub use outline::Outline;
 #[cfg(feature = "redis")]
 pub use pools::TrafficReport;
 pub use prompt::Prompt;

@@ -4,6 +4,7 @@ pub mod alias;
 pub mod headers;
 pub mod kept;
 mod model;
+mod recording;
 mod reserve;
 pub mod stored;
 pub mod upload;
@@ -101,6 +102,7 @@ pub async fn request(
             if let Some(key) = sequence.get("prompt_cache_key").and_then(Json::escaped) {
                 options.suggest_session(key, tenant);
             }
+            recording::note_demand(record, &sequence, options.session);
             alias = AliasUse::of(&state.scheduler, tenant, &sequence, options.session);
             let mut granted = None;
             if let Some(alias) = &alias {
