@@ -15,7 +15,7 @@ use super::{
     config::{Config, ShutdownConfig},
     credentials::Credentials,
     ports::Ports,
-    succession::{Estate, ServeInference, Succession, take_over},
+    succession::{Estate, ServeInference, Succession, take_over, until_store_is_read},
 };
 use crate::{
     discovery::{self, Registrations, Sources},
@@ -53,6 +53,7 @@ pub struct Router {
     serve_inference: ServeInference,
     /// Whether a later router finds this one's registrations and launched engines.
     saves_changes: bool,
+    is_replica: bool,
     shutdown: ShutdownConfig,
     pub(super) tasks: JoinSet<()>,
 }
@@ -112,12 +113,16 @@ impl Router {
             admin_clients: admin.limit(),
             offer,
             saves_changes: config.state_file.is_some() || config.share_state.is_some(),
+            is_replica: config.share_state.is_some(),
             shutdown: config.shutdown.clone(),
             tasks: JoinSet::new(),
         };
 
         router.spawn_background(&config);
         if let Some((predecessor, taken)) = predecessor {
+            if router.is_replica {
+                until_store_is_read(&router.sources).await;
+            }
             take_over(
                 predecessor,
                 taken,
@@ -146,7 +151,9 @@ impl Router {
             clients: self.clients.clone(),
             admin_clients: self.admin_clients.clone(),
             serve_inference: self.serve_inference.clone(),
-            scheduler: self.scheduler.clone(),
+            inference: self.inference,
+            dispatcher: self.dispatcher.clone(),
+            is_replica: self.is_replica,
             registrations: self.registrations.clone(),
             pools: self.saves_changes.then(|| self.pools.clone()),
         };

@@ -10,13 +10,17 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use tokio::{sync::watch, task::JoinSet, time::timeout};
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
 use tracing::{info, warn};
 
 use crate::{
-    discovery::Registrations,
+    discovery::{Registrations, SHARE_SOURCE, Sources},
     dispatch::Dispatcher,
-    fleet::Address,
+    protocol::Protocol,
     scale::Pools,
     schedule::Scheduler,
     server::{
@@ -28,6 +32,18 @@ use crate::{
 const CATCH_UP_WITHIN: Duration = Duration::from_secs(10);
 const SUCCESSOR_STARTS_WITHIN: Duration = Duration::from_secs(30);
 
+/// Until a replica has read the store, it knows nothing of what operators have changed: a canary
+/// that was rolled back, or an instance that was drained.
+pub async fn until_store_is_read(sources: &Sources) {
+    let has_tried = || sources.statuses().iter().any(|it| it.name == SHARE_SOURCE);
+    let tried = async {
+        while !has_tried() {
+            sleep(Duration::from_millis(20)).await;
+        }
+    };
+    _ = timeout(CATCH_UP_WITHIN, tried).await;
+}
+
 /// Returns when this router should start to accept. What it leaves in `tasks` ends with the old one.
 pub async fn take_over(
     mut predecessor: Predecessor,
@@ -37,10 +53,7 @@ pub async fn take_over(
 ) {
     info!("taking over from a router that is draining");
     catch_up(dispatcher.scheduler(), &predecessor.briefing).await;
-    let callbacks = predecessor.briefing.callbacks;
-    dispatcher.pass_unknown_callbacks_to(
-        callbacks.and_then(|it| Address::new(false, &it.ip().to_string(), it.port()).ok()),
-    );
+    dispatcher.pass_unknown_callbacks_to(predecessor.briefing.callbacks);
     predecessor.relieve(taken).await;
     tasks.spawn(async move {
         predecessor.until_finished().await;
@@ -87,7 +100,10 @@ pub struct Estate {
     pub clients: ConnectionLimit,
     pub admin_clients: ConnectionLimit,
     pub serve_inference: ServeInference,
-    pub scheduler: Scheduler,
+    pub inference: SocketAddr,
+    pub dispatcher: Dispatcher,
+    /// Whether an election among replicas decides who moves roles.
+    pub is_replica: bool,
     pub registrations: Registrations,
     /// None unless a later router can adopt their engines.
     pub pools: Option<Pools>,
@@ -107,8 +123,13 @@ impl Estate {
         }
         progress.send_replace(Succession::Done(taken));
         info!("a successor has taken over");
+        // A D's open connection still leads here, and a new connection leads to the successor.
+        let successor = self.expects_callbacks().then_some(self.inference);
+        self.dispatcher.pass_unknown_callbacks_to(successor);
         // This router sees no more traffic, and would reshape the fleet under its successor.
-        self.scheduler.lead_role_moves(false);
+        if !self.is_replica {
+            self.dispatcher.scheduler().lead_role_moves(false);
+        }
         if let Some(pools) = &self.pools {
             pools.shut_down().await;
         }
@@ -127,9 +148,11 @@ impl Estate {
             progress.send_replace(Succession::Starting);
             // The successor reads the file as soon as it has the sockets.
             self.registrations.give_up_state_file().await;
-            callbacks = callbacks.or_else(|| self.listen_for_callbacks(tasks).ok());
+            if callbacks.is_none() && self.expects_callbacks() {
+                callbacks = self.listen_for_callbacks(tasks).ok();
+            }
             let briefing = Briefing {
-                runnable_models: runnable_models(&self.scheduler),
+                runnable_models: runnable_models(self.dispatcher.scheduler()),
                 callbacks,
             };
             info!("a successor is starting");
@@ -141,6 +164,13 @@ impl Estate {
             }
             progress.send_replace(Succession::NoSuccessor);
         }
+    }
+
+    fn expects_callbacks(&self) -> bool {
+        self.dispatcher.scheduler().read(|registry| {
+            let mut protocols = registry.endpoints().map(|it| it.target().protocol);
+            protocols.any(|protocol| protocol == Some(Protocol::VllmLayerwise))
+        })
     }
 
     /// A D calls back to the port that the successor takes, which passes the call on to here.

@@ -40,5 +40,5 @@ pub use share::ShareUrl;
 #[cfg(feature = "redis")]
 pub use share::share_state;
 pub use slurm::{JobPhase, QueuedJob, SlurmConfig, list_jobs, watch_slurm};
-pub use sources::{SourceStatus, Sources};
+pub use sources::{SHARE_SOURCE, SourceStatus, Sources};
 pub use state_file::{StateFile, StateFileError};

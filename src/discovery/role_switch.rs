@@ -1,6 +1,6 @@
 //! Logs each role move, and tells SGLang its new role once it has drained.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, panic::resume_unwind, time::Duration};
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
@@ -55,8 +55,8 @@ pub async fn switch_roles(scheduler: Scheduler, client: Client) {
             return;
         }
         sleep(POLL).await;
-        while let Some(Ok(instance)) = running.try_join_next() {
-            under_way.remove(&instance);
+        while let Some(ended) = running.try_join_next() {
+            under_way.remove(&ended.unwrap_or_else(|error| resume_unwind(error.into_panic())));
         }
         for switch in switches {
             let is_pending = |registry: &Registry| {

@@ -17,6 +17,9 @@ use crate::{
     schedule::Scheduler,
 };
 
+/// The name under which the store of `share_state` reports.
+pub const SHARE_SOURCE: &str = "share";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct SourceStatus {
     pub name: String,

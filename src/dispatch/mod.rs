@@ -27,7 +27,7 @@ mod silence;
 mod state;
 mod wake;
 
-use std::{pin::pin, sync::Arc};
+use std::{net::SocketAddr, pin::pin, sync::Arc};
 
 use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
@@ -110,9 +110,10 @@ impl Dispatcher {
         }
     }
 
-    /// For as long as the router that this one replaces may await callbacks of its own.
-    pub fn pass_unknown_callbacks_to(&self, predecessor: Option<Address>) {
-        self.0.callbacks.pass_unknown_to(predecessor);
+    /// For as long as two routers share a port, a callback can reach the one that does not await it.
+    pub fn pass_unknown_callbacks_to(&self, other_router: Option<SocketAddr>) {
+        let address = |it: SocketAddr| Address::new(false, &it.ip().to_string(), it.port()).ok();
+        (self.0.callbacks).pass_unknown_to(other_router.and_then(address));
     }
 
     /// Whether this call stopped a running request.

@@ -41,9 +41,22 @@ impl Outline {
         }
     }
 
-    /// By what the scheduler has learned of this model's tokenizer so far.
-    pub fn estimated_tokens(&self, scheduler: &Scheduler, model: &str) -> u32 {
-        let rates = (scheduler.0).read(|state, _| Some(state.models.get(model)?.token_rates));
-        rates.unwrap_or_default().tokens(self.composition).round() as u32
+    /// By what the scheduler has learned of this model's tokenizer so far. None for a prompt that
+    /// is surely too long for the model, which no fleet would have served.
+    pub fn estimated_tokens(&self, scheduler: &Scheduler, model: &str) -> Option<u32> {
+        scheduler.0.read(|state, _| {
+            let rates = state.models.get(model).map(|model| model.token_rates);
+            let tokens = rates.unwrap_or_default().tokens(self.composition).round() as u32;
+            let targets = state.registry.endpoints().map(|it| it.target());
+            let mut contexts = targets
+                .filter(|target| target.serves(model))
+                .map(|target| target.context_length)
+                .peekable();
+            let may_fit = contexts.peek().is_none()
+                || contexts.any(|length| {
+                    length.is_none_or(|length| u64::from(tokens / 2) <= length.into())
+                });
+            may_fit.then_some(tokens)
+        })
     }
 }

@@ -27,8 +27,10 @@ impl Scheduler {
     pub fn set_peer_loads(&self, peers: &[LoadSnapshot]) {
         self.0.change(|state, _| {
             let now = state.time.now;
-            for load in state.loads.0.iter_mut().flatten() {
-                load.peers = Workload::default();
+            let mut before = Vec::new();
+            for (slot, load) in state.loads.0.iter_mut().enumerate() {
+                let Some(load) = load else { continue };
+                before.push((slot, mem::take(&mut load.peers).requests));
                 load.backlog.set_peer_work(0.0, now);
             }
             for shared in peers.iter().flat_map(|peer| &peer.0) {
@@ -37,6 +39,11 @@ impl Scheduler {
                     load.peers = load.peers + shared.workload;
                     let work = load.backlog.peer_work(now) + shared.backlog as f64;
                     load.backlog.set_peer_work(work, now);
+                }
+            }
+            for (slot, requests) in before {
+                if matches!(&state.loads.0[slot], Some(load) if load.peers.requests < requests) {
+                    state.openings.note(slot);
                 }
             }
             state.openings.is_news = true;

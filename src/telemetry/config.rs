@@ -1,6 +1,10 @@
 //! The `[telemetry]` table of the configuration.
 
-use std::{io, path::PathBuf, time::Duration};
+use std::{
+    io,
+    path::{Path, PathBuf, absolute},
+    time::Duration,
+};
 
 use serde::Deserialize;
 
@@ -78,6 +82,11 @@ impl TelemetryConfig {
         }
     }
 
+    pub fn is_trace_file(&self, other: Option<&Path>) -> bool {
+        let full = |path: Option<&Path>| absolute(path?).ok();
+        full(self.trace_file.as_deref()).is_some_and(|own| Some(own) == full(other))
+    }
+
     pub fn validate(&self) -> Result<(), TelemetryError> {
         let require = |holds: bool, name, expected| {
             holds
@@ -103,9 +112,10 @@ impl TelemetryConfig {
         )?;
         if let Some(path) = &self.trace_file {
             let name = "telemetry.trace_file";
-            let is_file = path.file_name().is_some() && path != "-";
+            let is_file =
+                path.file_name().is_some() && path != "-" && !path.to_string_lossy().ends_with('/');
             require(is_file, name, "the path of a file")?;
-            let is_own = self.trace_file != self.access_log;
+            let is_own = !self.is_trace_file(self.access_log.as_deref());
             require(is_own, name, "another file than the access log")?;
         }
         require(

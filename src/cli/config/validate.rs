@@ -18,6 +18,10 @@ impl Config {
             }
             other => Problem::new("telemetry", other),
         })?;
+        if self.telemetry.is_trace_file(self.state_file.as_deref()) {
+            let problem = "expected another file than the state file";
+            return Err(Problem::new("telemetry.trace_file", problem));
+        }
         self.validate_instances()?;
         self.validate_pools()?;
         aliases::validate(&self.aliases, |name| self.names_model(name))?;

@@ -18,14 +18,17 @@ use super::{
     url::ShareUrl,
 };
 use crate::{
-    discovery::{back_off::BackOff, registrations::Registrations, sources::Sources},
+    discovery::{
+        back_off::BackOff,
+        registrations::Registrations,
+        sources::{SHARE_SOURCE, Sources},
+    },
     dispatch::StoredResponses,
     fleet::State,
     schedule::Scheduler,
     tenant::Tenants,
 };
 
-const SOURCE: &str = "share";
 /// How often the scheduler is asked for news, while there is some and while there is none.
 const BUSY_INTERVAL: Duration = Duration::from_millis(2);
 const IDLE_INTERVAL: Duration = Duration::from_millis(20);
@@ -92,7 +95,7 @@ impl Replica {
             self.scheduler.lead_role_moves(false);
             self.tenants.forget_replicas();
             self.sources.failed(
-                SOURCE,
+                SHARE_SOURCE,
                 format_args!("serving without the other replicas: {}: {error}", self.url),
             );
             if began.elapsed() > OVERRIDES_INTERVAL {
@@ -242,8 +245,8 @@ impl Replica {
         loop {
             overrides.exchange(&mut store).await?;
             match overrides.adopt().await {
-                Ok(()) => self.sources.succeeded(SOURCE),
-                Err(error) => self.sources.failed(SOURCE, format_args!("{error:#}")),
+                Ok(()) => self.sources.succeeded(SHARE_SOURCE),
+                Err(error) => self.sources.failed(SHARE_SOURCE, format_args!("{error:#}")),
             }
             tokio::select! {
                 biased;

@@ -30,14 +30,16 @@ use crate::{
 };
 
 pub const CALLBACK_PATH: &str = "/v1/metaserver/";
+/// Follows the token, so that two routers do not pass a callback to and fro.
+const PASSED_ON: &str = "-passed-on";
 const PASS_ON_WITHIN: Duration = Duration::from_secs(5);
 
 /// The callbacks that are awaited, by token.
 #[derive(Clone, Default)]
 pub struct Callbacks {
     awaited: Arc<DashMap<String, oneshot::Sender<Bytes>>>,
-    /// The draining router whose port this one has taken.
-    predecessor: Arc<ArcSwapOption<Address>>,
+    /// During an upgrade, the other router on this port.
+    other_router: Arc<ArcSwapOption<Address>>,
 }
 
 impl Callbacks {
@@ -50,20 +52,25 @@ impl Callbacks {
         (CallbackSlot { callbacks, token }, receiver)
     }
 
-    pub fn pass_unknown_to(&self, predecessor: Option<Address>) {
-        self.predecessor.store(predecessor.map(Arc::new));
+    pub fn pass_unknown_to(&self, other_router: Option<Address>) {
+        self.other_router.store(other_router.map(Arc::new));
     }
 
-    /// The body is read only if the token is awaited, or a predecessor may await it.
+    /// The body is read only if the token is awaited, or the other router may await it.
     pub async fn deliver(
         &self,
         token: &str,
         body: impl Future<Output = Result<Bytes, Failure>>,
     ) -> Result<(), Failure> {
         let unknown = || Failure::not_found("unknown_callback", "no request awaits this callback");
+        let passed_on = token.strip_suffix(PASSED_ON);
+        let token = passed_on.unwrap_or(token);
         if !self.awaited.contains_key(token) {
-            let predecessor = self.predecessor.load_full().ok_or_else(unknown)?;
-            return pass_on(&predecessor, token, body.await?)
+            let other = self
+                .other_router
+                .load_full()
+                .filter(|_| passed_on.is_none());
+            return pass_on(&*other.ok_or_else(unknown)?, token, body.await?)
                 .await
                 .ok_or_else(unknown);
         }
@@ -73,14 +80,14 @@ impl Callbacks {
     }
 }
 
-/// None unless the predecessor took it.
-async fn pass_on(predecessor: &Address, token: &str, body: Bytes) -> Option<()> {
-    let request = Request::post(format!("{CALLBACK_PATH}{token}"))
+/// None unless that router took it.
+async fn pass_on(router: &Address, token: &str, body: Bytes) -> Option<()> {
+    let request = Request::post(format!("{CALLBACK_PATH}{token}{PASSED_ON}"))
         .body(body)
         .ok()?;
     // The engines' client would send their key.
     let client = Client::new(ClientOptions::default());
-    let reply = timeout(PASS_ON_WITHIN, client.open(predecessor, request)).await;
+    let reply = timeout(PASS_ON_WITHIN, client.open(router, request)).await;
     reply.ok()?.ok()?.status.is_success().then_some(())
 }
 

@@ -19,6 +19,7 @@ pub fn note_demand(record: &Record, sequence: &Sequence, session: Option<u64>) {
             &sequence.prompt(BillingHeader::Dropped),
         ),
         max_output: sequence.max_output(),
+        choices: sequence.choices(),
         session,
     });
 }

@@ -82,7 +82,12 @@ impl Queue {
         let matches = demand.prompt.matches_in(&state.affinity.index);
         let work = prefill_work(demand.prompt.tokens(), matches.longest);
         let (claim, late_micros) = self.next_claim(state, demand, work);
-        let decision = select(state, demand, &matches, claim, Scope::Shortlist(None))?;
+        // A request that cannot wait has no later chance to see the rest of the fleet.
+        let scope = match self.config.max_requests {
+            0 => Scope::Whole,
+            _ => Scope::Shortlist(None),
+        };
+        let decision = select(state, demand, &matches, claim, scope)?;
         let output = state.answers.likely_tokens(demand.expected_output());
         let traffic = Traffic::of(work, demand.expected_kv() as f64, output);
         state

@@ -70,9 +70,13 @@ fn cards(scheduler: &Scheduler) -> Cards {
             if kinds.iter().rev().take(KINDS_COMPARED).any(is_alike) {
                 continue;
             }
-            kinds.push(target);
             let instance = registry.instance(&target.instance);
             let facts = instance.and_then(|instance| instance.facts(&target.address));
+            kinds.extend(
+                facts
+                    .is_some_and(|it| !it.models.is_empty())
+                    .then_some(target),
+            );
             for model in &target.models {
                 let shown = described.entry(model.clone()).or_default();
                 // Long prompts go to the replica with the longest context, so its card is shown.

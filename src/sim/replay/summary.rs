@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::Serialize;
 
 use super::trace::Request;
+use crate::schedule::DEFAULT_TENANT;
 
 /// What a request should meet, in seconds.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -127,7 +128,7 @@ impl Summary {
         let mut by_tenant: BTreeMap<&str, Vec<_>> = BTreeMap::new();
         if sent.iter().any(|request| request.tenant.is_some()) {
             for &outcome in &outcomes {
-                let name = outcome.0.tenant.as_deref().unwrap_or("default");
+                let name = outcome.0.tenant.as_deref().unwrap_or(DEFAULT_TENANT);
                 by_tenant.entry(name).or_default().push(outcome);
             }
         }

@@ -255,10 +255,8 @@ async fn an_old_response_does_not_keep_a_chat_on_a_model_that_was_rolled_back() 
     set_canary(&fleet, 0).await;
 
     let body = json!({"model": "coder", "prompt": "Hi", "previous_response_id": id});
-    assert_eq!(
-        served_by(fleet.api.post("/v1/completions", &body)).await,
-        "v1"
-    );
+    let answer = fleet.api.post("/v1/completions", &body).await;
+    assert_eq!(answer.header("x-baton-hybrid"), "v1");
 }
 
 #[tokio::test]

@@ -278,6 +278,8 @@ async fn a_callback_for_the_old_router_is_passed_on_by_the_successor() {
     drain(&mut old).await;
     let mut new = folder.start(&format!("{flags} {}", ports_of(&old))).await;
     old.logs("a successor has taken over").await;
+    let stray = new.api.post("/v1/metaserver/unknown", &json!({})).await;
+    assert_eq!(stray.status, 404);
     before_callback.open();
 
     assert!(reply.answer().await.is_complete());

@@ -182,9 +182,20 @@ fn small_blocks_without_bailians_keys_need_their_flags() {
 }
 
 #[test]
-fn bailians_keys_on_large_blocks_are_not_trusted() {
-    let line = json!({"chat_id": 1, "turn": 1, "timestamp": 0, "input_length": 1024, "output_length": 1, "hash_ids": [1, 2]});
-    assert_refused(&line.to_string(), "every 512 tokens, not 16");
+fn bailians_keys_on_large_blocks_change_nothing() {
+    assert_is_the_two_requests(&MOONCAKE.replace('{', r#"{"chat_id":1,"turn":1,"#));
+}
+
+#[test]
+fn a_quote_that_is_never_closed_hides_no_rows() {
+    let table = "Timestamp,Request tokens,Response tokens,Model\n0,5,5,\"a\n1,5,5,b\n2,5,5,b\n";
+    assert_refused(table, "is not closed, and hides 2 rows");
+}
+
+#[test]
+fn joined_tables_may_each_have_a_byte_order_mark() {
+    let table = "\u{feff}Timestamp,Request tokens,Response tokens\n0,5,5\n";
+    assert_eq!(read(&table.repeat(2)).unwrap().0.request_count(), 2);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, num::NonZeroU32, ops::Range};
 use super::row::{Dialect, Row, Time, TimeUnit};
 use crate::sim::replay::trace::{BLOCK_TOKENS, Request, Trace, TraceError};
 
-const BAILIAN_BLOCK_TOKENS: u32 = 16;
+pub(super) const BAILIAN_BLOCK_TOKENS: u32 = 16;
 /// The years 2001 to 2096.
 const UNIX_SECONDS: Range<f64> = 1e9..4e9;
 /// A trace this busy is more likely to be in seconds.
@@ -112,7 +112,9 @@ impl Collector {
 
     /// Also returns what the user should know of how the file was read.
     pub fn finish(mut self) -> Result<(Trace, Vec<String>), TraceError> {
-        if let (Some(model), [], Some(_)) = (&self.options.model, &*self.requests, self.first) {
+        if let (Some(model), [], Some(_)) = (&self.options.model, &*self.requests, self.first)
+            && self.failed == 0
+        {
             return Err(TraceError::NoSuchModel {
                 model: model.clone(),
                 others: self.model_names(),

@@ -9,10 +9,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, value::RawValue};
 
 use super::{
-    collector::Collector,
+    collector::{BAILIAN_BLOCK_TOKENS, Collector},
     row::{Dialect, Row, Time, token_count},
 };
-use crate::sim::replay::trace::TraceError;
+use crate::sim::replay::trace::{BLOCK_TOKENS, TraceError};
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
 const RECORDED_VERSION: u32 = 1;
@@ -108,7 +108,7 @@ impl<'a> Object<'a> {
     }
 
     fn row(&self) -> Result<Row, String> {
-        Ok(Row {
+        let mut row = Row {
             dialect: self.dialect()?,
             time: Time::Number(self.number("timestamp")?),
             input: self.length("input_length")?,
@@ -116,6 +116,13 @@ impl<'a> Object<'a> {
             ids: self.optional("hash_ids")?.unwrap_or_default(),
             tenant: self.name("tenant")?.map(Into::into),
             model: self.name("model").unwrap_or_default(),
-        })
+        };
+        // People add Bailian's keys to Mooncake's traces, whose ids are far fewer.
+        let has_large_blocks = row.input > BAILIAN_BLOCK_TOKENS
+            && row.ids.len() <= row.input.div_ceil(BLOCK_TOKENS) as usize;
+        if row.dialect == Dialect::Bailian && has_large_blocks {
+            row.dialect = Dialect::Mooncake;
+        }
+        Ok(row)
     }
 }

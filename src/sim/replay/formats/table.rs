@@ -151,8 +151,21 @@ pub(super) fn read(
     while records.read_record(&mut cells).map_err(io::Error::from)? {
         let line = records.position().line() as usize - 1;
         // Files that were joined repeat their header.
-        if line <= header.line || cells.iter().all(str::is_empty) || cells == header.names {
+        let unmarked = cells.iter().map(|it| it.trim_matches(['\u{feff}', '"']));
+        if line <= header.line || cells.iter().all(str::is_empty) || unmarked.eq(&header.names) {
             continue;
+        }
+        let rows_within = |cell: &str| {
+            let lines = cell.lines().skip(1);
+            let is_row = |text: &&str| {
+                let mut records = reader(text.as_bytes(), header.delimiter).into_records();
+                matches!(records.next(), Some(Ok(cells)) if header.row(&cells).is_ok())
+            };
+            lines.filter(is_row).count()
+        };
+        if let swallowed @ 1.. = cells.iter().map(rows_within).sum::<usize>() {
+            let problem = format!("a quote before it is not closed, and hides {swallowed} rows");
+            return Err(TraceError::Line { line, problem });
         }
         let added = header.row(&cells).and_then(|row| rows.add(row));
         added.map_err(|problem| TraceError::Line { line, problem })?;

@@ -4,7 +4,10 @@
 //! would move every cut and change every id. Instead, the first prompt to hold a block decides where
 //! it ends, and later prompts spread only their remaining tokens over their remaining text.
 
-use std::hash::{BuildHasher, Hash, RandomState};
+use std::{
+    hash::{BuildHasher, Hash, RandomState},
+    iter::successors,
+};
 
 use lru::LruCache;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -14,6 +17,7 @@ use crate::schedule::Outline;
 const BLOCK_TOKENS: u32 = 512;
 /// 134 million tokens of distinct text, in about 15 MiB.
 const REMEMBERED_BLOCKS: usize = 1 << 18;
+const CUTS_PER_BLOCK: usize = 4;
 /// Tools that hold JSON numbers as doubles keep ids of this size exact.
 const ID_BITS: u32 = 48;
 
@@ -48,12 +52,19 @@ impl BlockIds {
         for block in 0..tokens / BLOCK_TOKENS {
             let rest = &prompt.steps[start..];
             let Some(first) = rest.first() else { break };
-            let length = *self.lengths.get_or_insert(chain(link, first), || {
-                let even = (all_steps - start as f64) / (all_blocks - f64::from(block));
-                // An earlier turn's error is made up gradually.
-                let even = even.clamp(average / 2.0, average * 2.0);
-                (even.round() as usize).clamp(1, rest.len())
-            });
+            // Text far denser than this may have been first, and its cuts would not fit here.
+            let fits = |length: &usize| (average / 3.0..=average * 3.0).contains(&(*length as f64));
+            let keys = successors(Some(chain(link, first)), |key| Some(chain(*key, &1)));
+            let mut keys = keys.take(CUTS_PER_BLOCK);
+            let key = keys.find(|key| self.lengths.peek(key).is_none_or(fits));
+            let length = *self
+                .lengths
+                .get_or_insert(key.unwrap_or(chain(link, first)), || {
+                    let even = (all_steps - start as f64) / (all_blocks - f64::from(block));
+                    // An earlier turn's error is made up gradually.
+                    let even = even.clamp(average / 2.0, average * 2.0);
+                    (even.round() as usize).clamp(1, rest.len())
+                });
             if self.lengths.len() > REMEMBERED_BLOCKS {
                 self.lengths.pop_lru();
             }
@@ -92,6 +103,17 @@ mod tests {
 
         assert_eq!((first.len(), second.len()), (19, 39));
         assert!(second.starts_with(&first));
+    }
+
+    #[test]
+    fn a_prompt_with_a_freak_count_does_not_spoil_the_cuts_of_those_that_begin_alike() {
+        let (system, mut ids) = (text(1, 20 * 2048), BlockIds::new());
+        ids.of("m", &outline(&[&system, &text(2, 100_000)]), 512);
+
+        let [one, other] =
+            [3, 4].map(|seed| ids.of("m", &outline(&[&system, &text(seed, 2048)]), 21 * 512));
+
+        assert_eq!((one.len(), &one[..20]), (21, &other[..20]));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::block_ids::BlockIds;
 use crate::{
     protocol::Route,
-    schedule::{Outline, Scheduler},
+    schedule::{Outline, Scheduler, expected_output},
     telemetry::{
         clock::{micros, unix_time},
         requests::timeline::{Outcome, RequestState, Timeline},
@@ -17,8 +17,6 @@ use crate::{
 
 const VERSION: u32 = 1;
 const REMEMBERED_MODELS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
-/// The length assumed for an answer of a model that has given none yet.
-const USUAL_OUTPUT: f64 = 256.0;
 /// A model's mean answer follows about this many of its latest.
 const RECENT_ANSWERS: f64 = 100.0;
 /// `baton replay` refuses a trace with a longer prompt or answer, whatever an engine has claimed.
@@ -28,6 +26,8 @@ const MAX_TOKENS: u32 = 10_000_000;
 pub struct Asked {
     pub outline: Outline,
     pub max_output: Option<u32>,
+    /// How many answers it asks for. Its line holds their sum.
+    pub choices: usize,
     pub session: Option<u64>,
 }
 
@@ -79,10 +79,10 @@ impl Describer {
             return None;
         }
         let estimate = || asked.outline.estimated_tokens(&self.scheduler, &model);
-        let input_length = timeline.usage.prompt.unwrap_or_else(estimate);
+        let input_length = timeline.usage.prompt.or_else(estimate)?;
         let output_length = match request.route {
             Route::OneLeg(..) => 0,
-            _ => self.output_length(&model, &timeline, outcome, asked.max_output),
+            _ => self.output_length(&model, &timeline, outcome, asked),
         };
         Some(Line {
             baton_trace: VERSION,
@@ -103,13 +103,14 @@ impl Describer {
         model: &Arc<str>,
         timeline: &Timeline,
         outcome: Outcome,
-        limit: Option<u32>,
+        asked: &Asked,
     ) -> u32 {
         let mean = (self.mean_answers).get_or_insert_mut(model.clone(), MeanAnswer::default);
         match (outcome, timeline.output_tokens()) {
             (Outcome::Succeeded, Some(tokens)) => {
                 mean.answers = (mean.answers + 1.0).min(RECENT_ANSWERS);
-                mean.tokens += (f64::from(tokens) - mean.tokens) / mean.answers;
+                let each = f64::from(tokens) / asked.choices.max(1) as f64;
+                mean.tokens += (each - mean.tokens) / mean.answers;
                 tokens
             }
             (Outcome::ClientLeft | Outcome::Stopped, Some(tokens @ 1..)) => tokens,
@@ -117,9 +118,9 @@ impl Describer {
                 let usual = if mean.answers > 0.0 {
                     mean.tokens
                 } else {
-                    USUAL_OUTPUT
+                    expected_output(None) as f64
                 };
-                let likely = (usual.round() as u32).min(limit.unwrap_or(u32::MAX));
+                let likely = (usual.round() as u32).min(asked.max_output.unwrap_or(u32::MAX));
                 likely.max(so_far.unwrap_or(0))
             }
         }
