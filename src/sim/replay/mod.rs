@@ -1,6 +1,7 @@
 //! Replays a trace: against a URL as a load generator, or through the real scheduler in front of a
 //! simulated fleet, in virtual time.
 
+mod agenda;
 mod autoscale;
 mod engine;
 mod fleet;
@@ -10,11 +11,13 @@ mod layout;
 mod live;
 mod plot;
 mod report;
+mod routers;
 mod scenario;
 mod simulation;
 mod summary;
 mod timeline;
 mod trace;
+mod waiting;
 mod workload;
 
 pub use super::{

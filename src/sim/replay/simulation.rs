@@ -1,39 +1,25 @@
 //! Plays a trace through real schedulers and simulated engines, in virtual time.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BinaryHeap, HashMap},
-    pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    task::{Context, Poll, Wake, Waker},
-    time::{Duration, Instant},
-};
-
-use parking_lot::Mutex;
-use tokio::task::unconstrained;
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use super::{
     Trace,
+    agenda::Agenda,
     engine::{Part, Progress},
     fleet::{Fleet, MODEL},
+    routers,
     scenario::Scenario,
     summary::{Served, Summary, Targets},
     timeline::{self, mean},
     trace::Request,
+    waiting::Waiting,
 };
 use crate::{
-    fleet::{HealthConfig, Registry},
     protocol::{
-        PromptPart, Protocol, Usage,
+        PromptPart, Usage,
         kv_events::{CacheEvent, SessionStamp},
     },
-    schedule::{
-        Admission, Demand, LatencyTargets, Lease, Legs, Placement, Scheduler, SchedulerConfig,
-        TenantShare, Ticket,
-    },
+    schedule::{Admission, Demand, Lease, Legs, Placement, Scheduler, TenantShare},
 };
 
 /// Replicas exchange their state on every this many ticks.
@@ -45,17 +31,20 @@ impl Scenario {
         let outside = trace.unrelated(self.outside_traffic);
         let mut simulation = Simulation::new(self, trace.requests(), &outside, targets);
         for (number, request) in outside.iter().enumerate() {
-            simulation.plan(request.at / self.rate, Event::OutsideArrival(number));
+            simulation
+                .agenda
+                .plan(request.at / self.rate, Event::OutsideArrival(number));
         }
-        simulation.plan(0.0, Event::Arrival(0));
-        simulation.plan(0.0, Event::Second(0));
-        while let Some(Reverse((nanos, _, event))) = simulation.events.pop() {
-            simulation.nanos.store(nanos, Relaxed);
+        simulation.agenda.plan(0.0, Event::Arrival(0));
+        simulation.agenda.plan(0.0, Event::Second(0));
+        while let Some(event) = simulation.agenda.advance() {
             if matches!(event, Event::Arrival(_)) {
                 on_arrival();
             }
             simulation.handle(event);
-            simulation.collect_placements();
+            for (id, placement) in simulation.waiting.take_placed() {
+                simulation.send(id, placement);
+            }
         }
         Summary {
             role_moves: simulation.fleet.routers[0].read(|registry| registry.move_log().count),
@@ -103,18 +92,6 @@ struct Running {
     reported: Option<f64>,
 }
 
-/// Notes that a ticket has been answered.
-struct TicketWaker {
-    id: usize,
-    woken: Arc<Mutex<Vec<usize>>>,
-}
-
-impl Wake for TicketWaker {
-    fn wake(self: Arc<Self>) {
-        self.woken.lock().push(self.id);
-    }
-}
-
 struct Simulation<'a> {
     scenario: &'a Scenario,
     requests: &'a [Request],
@@ -122,15 +99,10 @@ struct Simulation<'a> {
     fleet: Fleet<'a>,
     /// The instances in each second, until the last request has arrived.
     sizes: Vec<u16>,
-    start: Instant,
-    nanos: Arc<AtomicU64>,
-    /// By time, then in the order planned.
-    events: BinaryHeap<Reverse<(u64, u64, Event)>>,
-    planned: u64,
+    agenda: Agenda<Event>,
     /// The count of ticks, while they run.
     ticks: Option<u64>,
-    tickets: BTreeMap<usize, Ticket>,
-    woken: Arc<Mutex<Vec<usize>>>,
+    waiting: Waiting,
     running: HashMap<usize, Running>,
     served: Vec<Served>,
 }
@@ -142,30 +114,17 @@ impl<'a> Simulation<'a> {
         outside: &'a [Request],
         targets: Targets,
     ) -> Self {
-        let (start, nanos) = (Instant::now(), Arc::<AtomicU64>::default());
-        let routers = (0..scenario.replicas.max(1) as u64).map(|seed| {
-            let nanos = nanos.clone();
-            let clock = Arc::new(move || start + Duration::from_nanos(nanos.load(Relaxed)));
-            let mut registry = Registry::new(HealthConfig::default(), Some(Protocol::VllmNixl));
-            registry.set_movable_by_default(scenario.movable);
-            let router = Scheduler::new(registry, config(scenario, targets), clock, seed);
-            router.keep_journal(scenario.replicas > 1);
-            router.lead_role_moves(seed == 0);
-            router
-        });
+        let agenda = Agenda::new();
+        let routers = routers::start(scenario, targets, &agenda.clock());
         Self {
             scenario,
             requests,
             outside,
-            fleet: Fleet::new(scenario, requests[0].block_tokens, routers.collect(), start),
+            fleet: Fleet::new(scenario, requests[0].block_tokens, routers, agenda.start),
             sizes: Vec::new(),
-            start,
-            nanos,
-            events: BinaryHeap::new(),
-            planned: 0,
+            agenda,
             ticks: None,
-            tickets: BTreeMap::new(),
-            woken: Arc::default(),
+            waiting: Waiting::default(),
             running: HashMap::new(),
             served: Vec::new(),
         }
@@ -175,21 +134,8 @@ impl<'a> Simulation<'a> {
         self.fleet.number_of(&lease.target().instance)
     }
 
-    fn now(&self) -> f64 {
-        self.nanos.load(Relaxed) as f64 / 1e9
-    }
-
     fn arrival(&self, id: usize) -> f64 {
         self.requests[id].at / self.scenario.rate
-    }
-
-    fn plan(&mut self, after_seconds: f64, event: Event) {
-        self.planned += 1;
-        let at = self
-            .nanos
-            .load(Relaxed)
-            .saturating_add((after_seconds * 1e9) as u64);
-        self.events.push(Reverse((at, self.planned, event)));
     }
 
     fn handle(&mut self, event: Event) {
@@ -211,7 +157,7 @@ impl<'a> Simulation<'a> {
                 }
                 self.start_step(engine);
             }
-            Event::WaitEnds(id) => drop(self.tickets.remove(&id)),
+            Event::WaitEnds(id) => self.waiting.give_up(id),
             Event::Tick => self.tick(),
             Event::Second(second) => self.review_size(second),
         }
@@ -222,11 +168,15 @@ impl<'a> Simulation<'a> {
             if self.ticks.is_none() {
                 self.fleet.routers.iter().for_each(Scheduler::tick);
             }
-            (self.fleet).scale(autoscale, second, self.start + Duration::from_secs(second));
+            (self.fleet).scale(
+                autoscale,
+                second,
+                self.agenda.start + Duration::from_secs(second),
+            );
         }
         self.sizes.push(self.fleet.instances() as u16);
-        if self.now() < self.arrival(self.requests.len() - 1) {
-            self.plan(1.0, Event::Second(second + 1));
+        if self.agenda.seconds() < self.arrival(self.requests.len() - 1) {
+            self.agenda.plan(1.0, Event::Second(second + 1));
         }
     }
 
@@ -236,7 +186,7 @@ impl<'a> Simulation<'a> {
             &self.fleet.routers[id % self.fleet.routers.len()],
         );
         let prompt = router.prompt(MODEL, &[], &[PromptPart::Text(&request.text())]);
-        let arrived = self.start + Duration::from_nanos(self.nanos.load(Relaxed));
+        let arrived = self.agenda.instant();
         let share = |name| TenantShare {
             name,
             weight: 1.0,
@@ -250,40 +200,22 @@ impl<'a> Simulation<'a> {
         match router.submit(demand) {
             Ok(Admission::Placed(placement)) => self.send(id, placement),
             Ok(Admission::Queued(ticket)) => {
-                self.plan(router.queue_max_wait().as_secs_f64(), Event::WaitEnds(id));
-                self.tickets.insert(id, ticket);
-                self.woken.lock().push(id);
+                self.agenda
+                    .plan(router.queue_max_wait().as_secs_f64(), Event::WaitEnds(id));
+                self.waiting.add(id, ticket);
             }
             // It counts as failed, like every request that is never served.
             Err(_) => {}
         }
         if id + 1 < self.requests.len() {
-            self.plan(self.arrival(id + 1) - self.now(), Event::Arrival(id + 1));
+            self.agenda.plan(
+                self.arrival(id + 1) - self.agenda.seconds(),
+                Event::Arrival(id + 1),
+            );
         }
         if self.ticks.is_none() {
             self.ticks = Some(0);
-            self.plan(Scheduler::TICK.as_secs_f64(), Event::Tick);
-        }
-    }
-
-    fn collect_placements(&mut self) {
-        let woken = std::mem::take(&mut *self.woken.lock());
-        for id in woken {
-            let Some(mut ticket) = self.tickets.remove(&id) else {
-                continue;
-            };
-            let waker = Waker::from(Arc::new(TicketWaker {
-                id,
-                woken: self.woken.clone(),
-            }));
-            // Inside a runtime, tokio would make a long run yield, and nothing here ever does.
-            let answer =
-                Pin::new(&mut unconstrained(&mut ticket)).poll(&mut Context::from_waker(&waker));
-            match answer {
-                Poll::Ready(Ok(placement)) => self.send(id, placement),
-                Poll::Ready(Err(_)) => {}
-                Poll::Pending => drop(self.tickets.insert(id, ticket)),
-            }
+            self.agenda.plan(Scheduler::TICK.as_secs_f64(), Event::Tick);
         }
     }
 
@@ -317,7 +249,7 @@ impl<'a> Simulation<'a> {
             Part::Decode => self.fleet[engine].transfer_seconds(&self.requests[id]),
             Part::Prefill | Part::Whole => 0.0,
         };
-        self.plan(
+        self.agenda.plan(
             self.scenario.profile.network_seconds + transfer_seconds,
             Event::LegLands { id, engine, part },
         );
@@ -325,7 +257,7 @@ impl<'a> Simulation<'a> {
 
     fn start_step(&mut self, engine: usize) {
         if let Some(seconds) = self.fleet[engine].start_step() {
-            self.plan(seconds, Event::StepEnds(engine));
+            self.agenda.plan(seconds, Event::StepEnds(engine));
         }
     }
 
@@ -370,7 +302,7 @@ impl<'a> Simulation<'a> {
                 }
             }
             Progress::FirstToken => {
-                running.first_token = self.now();
+                running.first_token = self.agenda.seconds();
                 let engine = &self.fleet[running.engine];
                 running.reported = Some(engine.tokens_so_far());
                 running.answer.progressed(1);
@@ -388,7 +320,7 @@ impl<'a> Simulation<'a> {
                     id,
                     arrived: self.arrival(id),
                     first_token: running.first_token,
-                    finished: self.now(),
+                    finished: self.agenda.seconds(),
                     input: request.input,
                     cached: Some(running.cached),
                     output: request.output,
@@ -402,16 +334,16 @@ impl<'a> Simulation<'a> {
 
     /// Ticks stop while the fleet is idle, after one last exchange.
     fn tick(&mut self) {
-        let is_idle = self.running.is_empty() && self.tickets.is_empty();
+        let is_idle = self.running.is_empty() && self.waiting.is_empty();
         let count = self.ticks.unwrap_or(0) + 1;
         if self.fleet.routers.len() > 1 && (is_idle || count.is_multiple_of(TICKS_PER_EXCHANGE)) {
-            self.exchange();
+            routers::exchange(&self.fleet.routers);
         }
         self.report_progress();
         self.fleet.routers.iter().for_each(Scheduler::tick);
         self.ticks = (!is_idle).then_some(count);
         if !is_idle {
-            self.plan(Scheduler::TICK.as_secs_f64(), Event::Tick);
+            self.agenda.plan(Scheduler::TICK.as_secs_f64(), Event::Tick);
         }
     }
 
@@ -431,35 +363,5 @@ impl<'a> Simulation<'a> {
                 answer.progressed(tokens as u32);
             }
         }
-    }
-
-    fn exchange(&self) {
-        let loads = Vec::from_iter(self.fleet.routers.iter().map(Scheduler::load_snapshot));
-        let journals = Vec::from_iter(self.fleet.routers.iter().map(Scheduler::drain_journal));
-        let roles = self.fleet.routers[0].assignments();
-        for router in &self.fleet.routers[1..] {
-            self.fleet.routers[0].add_peer_traffic(router.take_traffic_report());
-        }
-        for (own, router) in self.fleet.routers.iter().enumerate() {
-            router.adopt_assignments(roles.clone());
-            let peers = (0..self.fleet.routers.len()).filter(|&peer| peer != own);
-            peers
-                .clone()
-                .for_each(|peer| router.apply_placements(&journals[peer]));
-            router.set_peer_loads(&Vec::from_iter(peers.map(|peer| loads[peer].clone())));
-        }
-    }
-}
-
-fn config(scenario: &Scenario, targets: Targets) -> SchedulerConfig {
-    let duration = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
-    SchedulerConfig {
-        queue: scenario.queue.clone(),
-        targets: LatencyTargets {
-            ttft: duration(targets.ttft_seconds),
-            itl: duration(targets.itl_seconds),
-        },
-        settings: scenario.settings.clone(),
-        ..SchedulerConfig::default()
     }
 }
