@@ -23,7 +23,9 @@ function triesOf({ attempts, retries, resumes }) {
 export function createRow({ request: first }) {
   const open = () => void openRequest(first);
   const [badge, tries] = [element("span", "badge"), element("span", "tries")];
-  const path = element("td", "path");
+  // A line breaks before the last instance, rather than at a hyphen in a name.
+  const [start, last] = [element("span"), element("span", "last")];
+  const path = element("td", "path", start, last);
   const [tokens, firstToken] = [element("td", "number optional"), element("td", "number optional")];
   const total = element("td", "number total");
   const stop = stopButton("small");
@@ -47,11 +49,14 @@ export function createRow({ request: first }) {
 
   /** @param {Entry} entry */
   const update = ({ request, longestMs }) => {
-    const route = ROLES.flatMap((role) => request.instances[role] ?? []).join(" → ");
+    const route = ROLES.flatMap((role) => request.instances[role] ?? []);
     showState(badge, request.outcome ?? request.status);
     setOptionalText(tries, triesOf(request));
-    setText(path, route || capitalised(request.error ?? ""));
-    path.title = request.error ?? "";
+    const error = request.error ?? "";
+    const refusal = error && request.tenant !== "default" ? `${request.tenant}: ${error}` : capitalised(error);
+    setText(start, route.slice(0, -1).map((instance) => `${instance} → `).join(""));
+    setText(last, route.at(-1) ?? refusal);
+    path.title = error;
     setText(tokens, `${count(request.tokens.prompt ?? request.tokens.estimated_prompt)} / ${count(request.tokens.output)}`);
     setText(firstToken, duration(request.ttft_ms));
     setText(total, duration(request.duration_ms));
