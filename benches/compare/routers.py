@@ -19,7 +19,13 @@ ROOT = Path(__file__).resolve().parents[2]
 BATON = Path(os.environ.get("BATON", ROOT / "target/release/baton")).resolve()
 PEERS = {"smg": "1.13.0", "vllm-router": "0.1.17", "sglang-router": "0.3.2"}
 ROUTERS = ["baton", "floor", *PEERS]
-PEER_POLICIES = ["cache_aware", "power_of_two", "round_robin"]
+# By default, cache_aware lets a worker run 64 requests ahead, which is a minute of prefill.
+PEER_POLICIES = [
+    "cache_aware",
+    "cache_aware --balance-abs-threshold 2",
+    "power_of_two",
+    "round_robin",
+]
 BOOTSTRAP_PORT = 8998
 
 
@@ -75,7 +81,7 @@ def command(name: str, fleet: Fleet, ports: range, peer_policy: str) -> list[obj
     common += ["--host", "127.0.0.1", "--port", port]
     common += ["--prometheus-host", "127.0.0.1", "--prometheus-port", admin]
     common += ["--worker-startup-check-interval", 1]
-    common += ["--log-level", "warning" if is_vllm else "warn", "--policy", peer_policy]
+    common += ["--log-level", "warning" if is_vllm else "warn", "--policy", *peer_policy.split()]
     if is_vllm:
         return [*common, "--vllm-pd-disaggregation", *workers]
     if name == "smg":

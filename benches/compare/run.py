@@ -41,7 +41,7 @@ def compare(title: str, runs: Runs, rounds: int = 1) -> dict[str, Figures]:
         shown = (
             f"{name} {value:.{0 if value >= 100 else 3}f}" for name, value in summary[label].items()
         )
-        print(f"  {label:28}", "  ".join(shown), flush=True)
+        print(f"  {label:38}", "  ".join(shown), flush=True)
     return summary
 
 
@@ -68,19 +68,21 @@ def first_token(args: argparse.Namespace) -> None:
     compare("first-token", {"baton": partial(one_prompt_at_a_time, "baton", traffic)})
 
 
+def _best_policy(peer: str, trace: Path) -> str:
+    traffic = Traffic(trace, count=1_000, rate=OVERLOAD_RATES[1])
+    runs: Runs = {it: partial(stepped, peer, traffic, policy=it) for it in PEER_POLICIES}
+    tried = compare(f"policies of {peer}", runs)
+    return max(tried, key=lambda policy: tried[policy]["in_target"])
+
+
 def overload(args: argparse.Namespace) -> None:
-    """Each peer tries its policies at the lowest rate, and keeps the best for the others."""
     routers = [name for name in args.routers if name != "floor"]
-    policies = {name: PEER_POLICIES if name in PEERS else ["default"] for name in routers}
-    by_rate: dict[float, dict[str, Figures]] = {}
+    policies = {it: _best_policy(it, args.conversations) if it in PEERS else "" for it in routers}
+    by_rate = {}
     for rate in OVERLOAD_RATES:
         traffic = Traffic(args.conversations, count=4_000, rate=rate)
-        by_rate[rate] = {}
-        for name in routers:
-            runs: Runs = {it: partial(stepped, name, traffic, policy=it) for it in policies[name]}
-            tried = compare(f"overload at rate {rate}: {name}", runs)
-            best, by_rate[rate][name] = max(tried.items(), key=lambda it: it[1]["in_target"])
-            policies[name] = [best]
+        runs: Runs = {it: partial(stepped, it, traffic, policy=policies[it]) for it in routers}
+        by_rate[rate] = compare(f"overload at rate {rate}", runs)
     if args.plots:
         (args.plots / "overload.svg").write_text(plot.overload_svg(by_rate))
 

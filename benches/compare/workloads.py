@@ -31,7 +31,7 @@ class Workload:
     ramp_seconds: float = 0
     is_code: bool = False
     tenants: int = 0
-    # With these, the engines are `baton sim`, since the mocks publish no KV events.
+    # With these, the engines are `baton sim`, since a mock P has no KV events or whole answers.
     simulator_flags: tuple[str, ...] = ()
     gap_ms: int = 0
     engines_per_role: int = 2
@@ -55,8 +55,12 @@ _SIMULATED = Workload(32, 8_000, tokens=8, simulator_flags=("--instant",))
 FEATURES = {
     "plain": _LONG,
     "tenants": replace(_LONG, tenants=4, flags=TENANTS),
-    "elastic": replace(_LONG, flags=("--set", "prefill_decode_split=elastic")),
-    "no-kv-events": _SIMULATED,
+    "plain-on-simulators": _SIMULATED,
+    "elastic": replace(
+        _SIMULATED,
+        simulator_flags=("--instant", "--movable"),
+        flags=("--set", "prefill_decode_split=elastic"),
+    ),
     "kv-events": replace(_SIMULATED, simulator_flags=("--instant", "--kv-events")),
 }
 
