@@ -20,12 +20,9 @@ BATON = Path(os.environ.get("BATON", ROOT / "target/release/baton")).resolve()
 PEERS = {"smg": "1.13.0", "vllm-router": "0.1.17", "sglang-router": "0.3.2"}
 ROUTERS = ["baton", "floor", *PEERS]
 # By default, cache_aware lets a worker run 64 requests ahead, which is a minute of prefill.
-PEER_POLICIES = [
-    "cache_aware",
-    "cache_aware --balance-abs-threshold 2",
-    "power_of_two",
-    "round_robin",
-]
+_POLICIES = ["cache_aware", "cache_aware --balance-abs-threshold 2", "round_robin"]
+# smg refuses power_of_two when its workers come through its API.
+PEER_POLICIES = {it: [*_POLICIES, "least_load" if it == "smg" else "power_of_two"] for it in PEERS}
 BOOTSTRAP_PORT = 8998
 
 

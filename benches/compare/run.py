@@ -70,13 +70,14 @@ def first_token(args: argparse.Namespace) -> None:
 
 def _best_policy(peer: str, trace: Path) -> str:
     traffic = Traffic(trace, count=1_000, rate=OVERLOAD_RATES[1])
-    runs: Runs = {it: partial(stepped, peer, traffic, policy=it) for it in PEER_POLICIES}
+    runs: Runs = {it: partial(stepped, peer, traffic, policy=it) for it in PEER_POLICIES[peer]}
     tried = compare(f"policies of {peer}", runs)
     return max(tried, key=lambda policy: tried[policy]["in_target"])
 
 
 def overload(args: argparse.Namespace) -> None:
-    routers = [name for name in args.routers if name != "floor"]
+    # The stepped engines speak vLLM's protocol, and sglang-router speaks only SGLang's.
+    routers = [name for name in args.routers if name not in ("floor", "sglang-router")]
     policies = {it: _best_policy(it, args.conversations) if it in PEERS else "" for it in routers}
     by_rate = {}
     for rate in OVERLOAD_RATES:
