@@ -117,7 +117,10 @@ async fn a_model_that_turns_up_under_an_aliases_name_keeps_it_and_is_reported() 
         .start(&format!("--config baton.toml --hybrid {}", engine.url()))
         .await;
 
-    baton.logs("would hide the real model").await;
+    baton
+        .process
+        .until_printed("would hide the real model")
+        .await;
 
     baton.until_ready().await;
     assert_eq!(served_by(turn(baton.api, "real", 0, 0)).await, "hybrid-0");

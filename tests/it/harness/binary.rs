@@ -67,6 +67,13 @@ impl Process {
         panic!("it ended without printing {text:?}:\n{}", self.output)
     }
 
+    /// For a line that may have come before those that have been read.
+    pub async fn until_printed(&mut self, text: &str) {
+        if !self.output.contains(text) {
+            self.line_with(text).await;
+        }
+    }
+
     /// Reads on to the next line that holds `text`, and returns the loopback addresses in it.
     pub async fn addresses_in_line_with(&mut self, text: &str) -> Vec<SocketAddr> {
         let line = self.line_with(text).await;
