@@ -14,22 +14,20 @@ pub struct Usage {
 impl Usage {
     /// Reads a `usage` object, or the `meta_info` of `/generate`.
     pub fn read(route: Route, usage: Json<'_>) -> Self {
-        let count = |path: &[&str]| usage.at(path).and_then(Json::as_count);
-        let cached = count(cached_path(route));
-        let (prompt, completion) = match route {
-            Route::Responses => (count(&["input_tokens"]), count(&["output_tokens"])),
-            // Anthropic's `input_tokens` leaves out whatever touched the cache.
-            Route::Messages => {
-                let in_cache = cached
-                    .unwrap_or(0)
-                    .saturating_add(count(&["cache_creation_input_tokens"]).unwrap_or(0));
-                (
-                    count(&["input_tokens"]).map(|input| input.saturating_add(in_cache)),
-                    count(&["output_tokens"]),
-                )
-            }
-            _ => (count(&["prompt_tokens"]), count(&["completion_tokens"])),
+        let count = |value: Option<Json<'_>>| value.and_then(Json::as_count);
+        let (input, output) = match route {
+            Route::Responses | Route::Messages => ("input_tokens", "output_tokens"),
+            _ => ("prompt_tokens", "completion_tokens"),
         };
+        let [mut prompt, completion, stored] = usage
+            .pick([input, output, "cache_creation_input_tokens"])
+            .map(count);
+        let cached = count(usage.at(cached_path(route)));
+        // Anthropic's `input_tokens` leaves out whatever touched the cache.
+        if route == Route::Messages {
+            let in_cache = cached.unwrap_or(0).saturating_add(stored.unwrap_or(0));
+            prompt = prompt.map(|input| input.saturating_add(in_cache));
+        }
         Self {
             prompt,
             cached,

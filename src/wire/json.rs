@@ -97,6 +97,17 @@ impl<'a> Json<'a> {
         (!value.is_null()).then_some(value)
     }
 
+    /// The same as [`Self::get`] for each name, but the object is read only once.
+    pub fn pick<const N: usize>(self, names: [&str; N]) -> [Option<Self>; N] {
+        let mut found = [None; N];
+        for (key, value) in self.members() {
+            if let Some(at) = names.iter().position(|name| name.as_bytes() == key) {
+                found[at].get_or_insert(value);
+            }
+        }
+        found.map(|value| value.filter(|value| !value.is_null()))
+    }
+
     pub fn at(self, path: &[&str]) -> Option<Self> {
         path.iter().try_fold(self, |value, name| value.get(name))
     }

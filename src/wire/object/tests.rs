@@ -82,6 +82,14 @@ fn nesting_is_allowed_up_to_the_limit_and_no_further() {
 }
 
 #[test]
+fn members_that_are_picked_together_are_those_that_are_got_one_by_one() {
+    let object = Json::parse(br#"{"a":null,"b":{"c":1},"a":2,"d":3,"b":4}"#).unwrap();
+    let names = ["d", "c", "b", "a"];
+    assert_eq!(object.pick(names), names.map(|name| object.get(name)));
+    assert_eq!(object.pick(["d"]), [Json::parse(b"3")]);
+}
+
+#[test]
 fn each_fault_is_named() {
     let syntax = |expected, at| JsonError::Syntax { expected, at };
     assert_eq!(parse(" \r\n").unwrap_err(), JsonError::Empty);

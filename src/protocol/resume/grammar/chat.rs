@@ -17,60 +17,72 @@ const MATCHED_STOP: &str = "matched_stop";
 
 pub fn read(transcript: &mut Transcript, chunk: Json<'_>) -> Option<()> {
     for choice in chunk.get("choices").into_iter().flat_map(Json::items) {
-        if choice.get("index").and_then(Json::as_u64) > Some(0) {
+        let [index, text, delta, message, reason, stop, sglang_stop] = choice.pick([
+            "index",
+            "text",
+            "delta",
+            "message",
+            "finish_reason",
+            "stop_reason",
+            MATCHED_STOP,
+        ]);
+        if index.and_then(Json::as_u64) > Some(0) {
             return None;
         }
-        if let Some(text) = choice.get("text") {
+        if let Some(text) = text {
             transcript.append(Kind::Text, &text.as_str()?)?;
         }
-        if let Some(delta) = choice.get("delta").or_else(|| choice.get("message")) {
+        if let Some(delta) = delta.or(message) {
             read_delta(transcript, delta)?;
         }
-        if let Some(reason) = given(choice, "finish_reason") {
-            let matched = choice.get("stop_reason").or(choice.get(MATCHED_STOP));
-            let matched = matched.map(Json::to_value).unwrap_or_default();
+        if let Some(reason) = given(reason) {
+            let matched = stop.or(sglang_stop).map(Json::to_value).unwrap_or_default();
             transcript.finish = Some(Finish::new(&reason.as_str()?, matched));
         }
     }
     Some(())
 }
 
-fn given<'a>(holder: Json<'a>, key: &str) -> Option<Json<'a>> {
-    holder.get(key).filter(|value| !value.is_blank())
+fn given(value: Option<Json<'_>>) -> Option<Json<'_>> {
+    value.filter(|value| !value.is_blank())
 }
 
 fn read_delta(transcript: &mut Transcript, delta: Json<'_>) -> Option<()> {
-    let is_known = |key: &[u8]| {
-        matches!(
-            key,
-            b"role" | b"content" | b"reasoning" | b"reasoning_content" | b"tool_calls"
-        )
-    };
-    let mut members = delta.members();
-    if members.any(|(key, value)| !is_known(key) && !value.is_blank()) {
-        return None;
+    let (mut reasonings, mut content, mut calls) = ([None; 2], None, None);
+    for (key, value) in delta.members().filter(|(_, value)| !value.is_blank()) {
+        match key {
+            b"role" => {}
+            b"reasoning" => reasonings[0] = Some(value),
+            b"reasoning_content" => reasonings[1] = Some(value),
+            b"content" => content = Some(value),
+            b"tool_calls" => calls = Some(value),
+            _ => return None,
+        }
     }
-    if let Some(reasoning) = REASONING_KEYS.iter().find_map(|key| given(delta, key)) {
+    if let Some(reasoning) = reasonings[0].or(reasonings[1]) {
         if transcript.reasoning_keys.is_empty() {
-            let used = REASONING_KEYS.into_iter();
-            transcript.reasoning_keys = used.filter(|key| given(delta, key).is_some()).collect();
+            let used = REASONING_KEYS.into_iter().zip(reasonings);
+            transcript.reasoning_keys = used
+                .filter_map(|(key, value)| value.and(Some(key)))
+                .collect();
         }
         transcript.append(Kind::Reasoning, &reasoning.as_str()?)?;
     }
-    if let Some(content) = given(delta, "content") {
+    if let Some(content) = content {
         transcript.append(Kind::Text, &content.as_str()?)?;
     }
-    let mut calls = delta.get("tool_calls").into_iter().flat_map(Json::items);
+    let mut calls = calls.into_iter().flat_map(Json::items);
     calls.try_for_each(|call| read_call(transcript, call))
 }
 
 /// Only calls that come one after another, each with its whole name at first, can be retold.
 fn read_call(transcript: &mut Transcript, call: Json<'_>) -> Option<()> {
-    let (number, function) = (call.get("index")?.as_u64()?, call.get("function")?);
-    let name = given(function, "name").and_then(Json::as_str);
+    let [number, id, function] = call.pick(["index", "id", "function"]);
+    let [name, arguments] = function?.pick(["name", "arguments"]);
+    let (number, name) = (number?.as_u64()?, given(name).and_then(Json::as_str));
     if number == transcript.calls {
         let kind = Kind::ToolCall {
-            id: call.get("id")?.as_str()?.into_owned(),
+            id: id?.as_str()?.into_owned(),
             name: name?.into_owned(),
         };
         transcript.open(kind, transcript.next_index(), Value::Null);
@@ -82,7 +94,7 @@ fn read_call(transcript: &mut Transcript, call: Json<'_>) -> Option<()> {
     {
         return None;
     }
-    match function.get("arguments") {
+    match arguments {
         Some(arguments) => transcript.extend(&arguments.as_str()?),
         None => Some(()),
     }
