@@ -9,7 +9,7 @@ use baton::internals::{
 };
 use criterion::{BenchmarkId, Criterion, Throughput};
 use serde_json::json;
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 const BLOCK_TOKENS: u64 = 16;
 const CACHE_BLOCKS: u64 = 32_768;
@@ -17,7 +17,7 @@ const PROMPT_BLOCKS: u64 = 512;
 
 /// Stores `count` blocks as vLLM would, after evicting as many with an event for each.
 fn message(first: u64, count: u64) -> Vec<u8> {
-    let hash = |block: u64| xxh3_64(&(block % (2 * CACHE_BLOCKS)).to_le_bytes());
+    let hash = |block: u64| XxHash3_64::oneshot(&(block % (2 * CACHE_BLOCKS)).to_le_bytes());
     let removals = (first..first + count).map(|block| {
         json!({"type": "BlockRemoved", "block_hashes": [hash(block + CACHE_BLOCKS)], "medium": "GPU", "group_idx": 0})
     });

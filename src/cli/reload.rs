@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 use tokio::{runtime::Handle, signal::unix::Signal, time::timeout};
 use toml::Table;
 use tracing::{error, info, warn};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{
     config::{ConfigArgs, Loaded},
@@ -187,7 +187,7 @@ fn hash_file(path: &Path) -> Option<u64> {
 }
 
 fn hash(text: &str) -> u64 {
-    xxh3_64(text.as_bytes())
+    XxHash3_64::oneshot(text.as_bytes())
 }
 
 /// Only what the file changed, so that other settings keep what `PATCH /settings` gave them.

@@ -1,6 +1,8 @@
 //! Tells conversations apart by how they open, which is the same in every turn.
 
-use xxhash_rust::xxh3::Xxh3;
+use std::hash::Hasher;
+
+use twox_hash::XxHash3_64;
 
 use super::Sequence;
 use crate::wire::Json;
@@ -21,15 +23,15 @@ impl Sequence {
             false => messages,
         };
 
-        let mut hash = Xxh3::with_seed(seed);
-        hash.update(self.get("user").map_or(&[], Json::raw));
+        let mut hash = XxHash3_64::with_seed(seed);
+        hash.write(self.get("user").map_or(&[], Json::raw));
         // Clients turn a text into a list of parts and back, as they move their cache marks.
-        hash.update(content.escaped().unwrap_or_default());
+        hash.write(content.escaped().unwrap_or_default());
         for (key, value) in content.items().flat_map(Json::members) {
             if !matches!(key, b"type" | b"cache_control") {
-                hash.update(value.escaped().unwrap_or(value.raw()));
+                hash.write(value.escaped().unwrap_or(value.raw()));
             }
         }
-        Some(hash.digest())
+        Some(hash.finish())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::SystemTime};
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{
     config::{LauncherKind, PoolConfig},
@@ -35,8 +35,9 @@ impl Draft<'_, '_> {
     pub fn note_settings(&mut self, overrides: &Overrides, has_acted: bool) {
         let (draft, pools) = (&mut self.ledger, self.pools);
         for pool in pools {
-            let settings =
-                xxh3_64(format!("{pool:?}{:?}", overrides.pools.get(&pool.name)).as_bytes());
+            let settings = XxHash3_64::oneshot(
+                format!("{pool:?}{:?}", overrides.pools.get(&pool.name)).as_bytes(),
+            );
             let record = draft.pools.entry(pool.name.clone()).or_default();
             if std::mem::replace(&mut record.settings, settings) != settings || !has_acted {
                 record.failures = None;

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{
     load::decode::ShareLimit,
@@ -111,7 +111,7 @@ impl Demand {
             .tenant
             .as_ref()
             .map_or(DEFAULT_TENANT, |tenant| &tenant.name);
-        xxh3_64(name.as_bytes())
+        XxHash3_64::oneshot(name.as_bytes())
     }
 
     /// Within bounds that keep virtual time from overflowing or standing still.

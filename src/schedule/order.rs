@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 /// A request yields to later ones for this many times its own prefill time.
 const PATIENCE: f64 = 10.0;
@@ -15,7 +15,7 @@ const ASSUMED_SPEED: f64 = 10_000.0;
 pub type BaseModelId = u64;
 
 pub fn base_model_id(name: &str) -> BaseModelId {
-    xxh3_64(name.as_bytes())
+    XxHash3_64::oneshot(name.as_bytes())
 }
 
 /// A hash of a tenant's name.

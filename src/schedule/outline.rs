@@ -1,6 +1,6 @@
 //! What a recording keeps of a prompt while its request runs: hashes at even steps, and no text.
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{
     prefix::hashes::Reader,
@@ -34,8 +34,8 @@ impl Outline {
         let mut reader = Reader::new(&pieces);
         let steps = 0..bytes.min(Self::MAX_BYTES) / Self::STEP_BYTES;
         Self {
-            salt: xxh3_64(salt),
-            steps: (steps.map(|_| xxh3_64(reader.take(Self::STEP_BYTES)))).collect(),
+            salt: XxHash3_64::oneshot(salt),
+            steps: (steps.map(|_| XxHash3_64::oneshot(reader.take(Self::STEP_BYTES)))).collect(),
             bytes,
             composition: Composition::of(parts),
         }

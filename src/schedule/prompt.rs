@@ -3,7 +3,7 @@
 use std::{borrow::Cow, sync::Arc};
 
 use smallvec::SmallVec;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 use super::prefix::{
     hashes::{Fingerprint, MAX_BYTES},
@@ -41,7 +41,7 @@ impl Prompt {
         parts: &[PromptPart],
         follows_answers: bool,
     ) -> Self {
-        let seed = xxh3_64_with_seed(salt, xxh3_64(model.as_bytes()));
+        let seed = XxHash3_64::oneshot_with_seed(XxHash3_64::oneshot(model.as_bytes()), salt);
         let pieces = hashed_pieces(parts, MAX_BYTES);
         let fingerprint = Fingerprint::new(seed, &pieces, self.tokens(), follows_answers);
         self.fingerprint = Some(Arc::new(fingerprint));
@@ -69,7 +69,7 @@ pub(super) fn hashed_pieces<'a>(
         PromptPart::Media { text, tokens } => {
             // Stands in at about the length of as many tokens of text.
             let copies = (tokens as usize / 2).clamp(8, 4096);
-            Cow::Owned(xxh3_64(text).to_le_bytes().repeat(copies))
+            Cow::Owned(XxHash3_64::oneshot(text).to_le_bytes().repeat(copies))
         }
     });
     let mut bytes = 0;

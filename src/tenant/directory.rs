@@ -12,7 +12,7 @@ use parking_lot::{Mutex, RwLock};
 use sha2::{Digest, Sha256};
 use tokio::{sync::Notify, time::Instant};
 use tower::retry::budget::TpsBudget;
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{
     quota::{Quota, QuotaReport},
@@ -70,7 +70,7 @@ impl Accounts {
         let (name, now) = (terms.name.to_lowercase(), Instant::now().into_std());
         let scope = match name.as_str() {
             DEFAULT_TENANT => 0,
-            name => xxh3_64(name.as_bytes()),
+            name => XxHash3_64::oneshot(name.as_bytes()),
         };
         let open = || Account {
             retry_budget: TpsBudget::new(

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::runs::{escape_length, escaped_run, integer_run, plain_run};
+use super::runs::{escape_length, integer_run, plain_run, string_run};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum JsonError {
@@ -171,15 +171,19 @@ impl<'a> Cursor<'a> {
     fn rest_of_string(&mut self) -> Result<(), JsonError> {
         loop {
             self.at += plain_run(&self.text[self.at..]);
-            if self.take(|byte| byte == b'"') {
-                return Ok(());
+            match self.peek() {
+                Some(b'"') => {
+                    self.at += 1;
+                    return Ok(());
+                }
+                Some(b'\\') => {
+                    let escape = escape_length(&self.text[self.at + 1..]);
+                    self.at += 1 + escape.ok_or_else(|| self.expected("a valid escape"))?;
+                }
+                Some(0x20..) => {}
+                _ => return Err(self.expected("a closing quote or an escaped control character")),
             }
-            if self.peek() != Some(b'\\') {
-                return Err(self.expected("a closing quote or an escaped control character"));
-            }
-            let escape = escape_length(&self.text[self.at + 1..]);
-            self.at += 1 + escape.ok_or_else(|| self.expected("a valid escape"))?;
-            self.at += escaped_run(&self.text[self.at..]);
+            self.at += string_run(&self.text[self.at..]);
         }
     }
 

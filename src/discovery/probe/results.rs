@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{event_sources, metrics::EngineMetrics, targets::Hints};
 use crate::{
@@ -179,7 +179,10 @@ impl ProbeResults {
             None if self.metrics.is_vllm => self.metrics.rank_count().max(engine_ids.len() as u32),
             None => engine_ids.len() as u32,
         };
-        let first_id = engine_ids.values().next().map(|id| xxh3_64(id.as_bytes()));
+        let first_id = engine_ids
+            .values()
+            .next()
+            .map(|id| XxHash3_64::oneshot(id.as_bytes()));
 
         let mode = (self.current_mode.as_ref())
             .or(info.and_then(|info| info.disaggregation_mode.as_ref()));

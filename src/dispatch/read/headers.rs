@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use crate::{
     client::HeaderLines,
@@ -125,7 +125,7 @@ impl RequestOptions {
     /// For a name that counts only if the request has given its session no other.
     pub fn suggest_session(&mut self, name: &[u8], tenant: &Tenant) {
         if self.session.is_none() && !name.is_empty() {
-            self.session = Some(xxh3_64_with_seed(name, tenant.scope));
+            self.session = Some(XxHash3_64::oneshot_with_seed(tenant.scope, name));
         }
     }
 
@@ -138,7 +138,10 @@ impl RequestOptions {
         scheduler: &Scheduler,
     ) -> Result<(), Failure> {
         if name == SESSION {
-            self.session = Some(xxh3_64_with_seed(value.as_bytes(), tenant.scope));
+            self.session = Some(XxHash3_64::oneshot_with_seed(
+                tenant.scope,
+                value.as_bytes(),
+            ));
         } else if name == PRIORITY && scheduler.settings().priority_routing {
             let asked = parsed(name, value, "an integer")?;
             self.priority = tenant.terms.priority_for(Some(asked));

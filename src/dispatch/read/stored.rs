@@ -6,7 +6,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::Notify, time::timeout};
-use xxhash_rust::xxh3::xxh3_128;
+use twox_hash::XxHash3_128;
 
 use crate::{
     fleet::{EndpointKey, Target},
@@ -26,7 +26,7 @@ const NEWS_WAIT: Duration = Duration::from_millis(500);
 type IdHash = (u64, u64);
 
 fn hash(id: &str) -> IdHash {
-    let hash = xxh3_128(id.as_bytes());
+    let hash = XxHash3_128::oneshot(id.as_bytes());
     ((hash >> 64) as u64, hash as u64)
 }
 

@@ -6,7 +6,7 @@ use serde::{
     Deserialize, Deserializer,
     de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor},
 };
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{CacheEvent, SessionTag, Tier};
 
@@ -267,8 +267,8 @@ impl<'a> Scalar<'a> {
     fn hash(self) -> Option<u64> {
         match self {
             Self::Number(number) => Some(number),
-            Self::Text(text) => Some(xxh3_64(text.as_bytes())),
-            Self::Bytes(bytes) => Some(xxh3_64(bytes)),
+            Self::Text(text) => Some(XxHash3_64::oneshot(text.as_bytes())),
+            Self::Bytes(bytes) => Some(XxHash3_64::oneshot(bytes)),
             Self::Other => None,
         }
     }

@@ -1,7 +1,7 @@
 //! An engine copies a request's session id into the events that it causes. Baton uses the client's
 //! id if there is one, and otherwise stamps the leg with an id of its own.
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use crate::{
     protocol::{Call, Engine, Route, Sequence},
@@ -14,7 +14,7 @@ pub struct SessionTag(u64);
 
 impl SessionTag {
     pub fn of(id: &[u8]) -> Self {
-        Self(xxh3_64(id))
+        Self(XxHash3_64::oneshot(id))
     }
 }
 

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Serialize;
 use smallvec::SmallVec;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 use super::{
     table::{Alias, AliasChange, Aliases},
@@ -33,7 +33,10 @@ pub struct AliasTarget {
 fn ranked(alias: &Alias, conversation: u64) -> SmallVec<[(f64, &Arc<str>); 4]> {
     let weighted = alias.targets().filter(|&(_, share)| share > 0.0);
     let mut draws = SmallVec::from_iter(weighted.map(|(model, share)| {
-        let hash = xxh3_64_with_seed(&conversation.to_le_bytes(), xxh3_64(model.as_bytes()));
+        let hash = XxHash3_64::oneshot_with_seed(
+            XxHash3_64::oneshot(model.as_bytes()),
+            &conversation.to_le_bytes(),
+        );
         let uniform = ((hash >> 11) + 1) as f64 / (1u64 << 53) as f64;
         (-uniform.ln() / share, model)
     }));

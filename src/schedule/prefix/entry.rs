@@ -1,6 +1,6 @@
 //! A leg's prompt in the index, from its placement until the leg ends.
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use super::{
     affinity::Affinity,
@@ -45,7 +45,7 @@ impl PrefixEntry {
             EngineSession::Unnamed => (None, None),
             EngineSession::Clients(tag) => (Some(tag), None),
             EngineSession::Free => {
-                affinity.last_stamp = xxh3_64_with_seed(b"stamp", affinity.last_stamp);
+                affinity.last_stamp = XxHash3_64::oneshot_with_seed(affinity.last_stamp, b"stamp");
                 let stamp = SessionStamp(affinity.last_stamp);
                 (Some(stamp.tag()), Some(stamp))
             }

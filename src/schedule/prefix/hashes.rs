@@ -7,9 +7,9 @@
 
 use std::{borrow::Cow, iter::successors, ops::Range, sync::Arc};
 
-use memchr::memchr;
+use memchr::memchr_iter;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 /// About a million tokens. Text beyond is not indexed.
 const MAX_BLOCKS: usize = 200;
@@ -36,11 +36,12 @@ const fn block_start(block: usize) -> usize {
 fn tail_ends(block: usize, text: &[u8]) -> impl Iterator<Item = usize> {
     let start = block_start(block);
     let step = ((block_start(block + 1) - start) / 32).max(LEAST_CACHED_BYTES);
-    let next = move |&from: &usize| {
+    let searched = if block < FIRST_DEEP_BLOCK { text } else { &[] };
+    let mut after_braces = memchr_iter(b'}', searched).map(|at| at + 1).peekable();
+    let mut next = move |&from: &usize| {
         let next_step = (from / step + 1) * step;
-        let brace = memchr(b'}', &text[from..next_step.min(text.len())])
-            .filter(|_| block < FIRST_DEEP_BLOCK);
-        Some(brace.map_or(next_step, |at| from + at + 1)).filter(|&end| end <= text.len())
+        let end = after_braces.next_if(|&end| end <= next_step);
+        Some(end.unwrap_or(next_step)).filter(|&end| end <= text.len())
     };
     successors(next(&0), next).filter(move |end| start + end >= LEAST_CACHED_BYTES)
 }
@@ -112,7 +113,7 @@ impl Fingerprint {
             let (mut hash, mut hashed) = (link, 0);
             if end > marks_from {
                 for tail_end in tail_ends(block, text) {
-                    hash = xxh3_64_with_seed(&text[hashed..tail_end], hash);
+                    hash = XxHash3_64::oneshot_with_seed(hash, &text[hashed..tail_end]);
                     hashed = tail_end;
                     marks.push(Mark {
                         hash,
@@ -122,7 +123,8 @@ impl Fingerprint {
             }
             if block < whole_blocks {
                 // Seeding a long input is slow, so the block is hashed first and linked after.
-                link = xxh3_64_with_seed(&xxh3_64(text).to_le_bytes(), link);
+                link =
+                    XxHash3_64::oneshot_with_seed(link, &XxHash3_64::oneshot(text).to_le_bytes());
                 hashes.push(link);
             } else if hashed > 0 {
                 hashes.push(hash);
@@ -207,6 +209,17 @@ mod tests {
             (block_start(FIRST_DEEP_BLOCK), MAX_BYTES),
             (512 << 10, 4 << 20)
         );
+    }
+
+    #[test]
+    fn a_tail_may_end_at_each_step_and_after_each_brace() {
+        let mut text = [b'a'; 200];
+        for at in [10, 69, 70, 127, 199] {
+            text[at] = b'}';
+        }
+        let ends = Vec::from_iter(tail_ends(0, &text));
+        assert_eq!(ends, [64, 70, 71, 128, 192, 200]);
+        assert_eq!(tail_ends(FIRST_DEEP_BLOCK, &text).count(), 0);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use serde_json::{Value, json};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{
     Phase, SeenRequest, adapter,
@@ -169,7 +169,7 @@ impl Generation {
             request.option("cache_salt", prompt),
         );
         block_hashes(
-            xxh3_64(format!("{model} {adapter:?} {salt}").as_bytes()),
+            XxHash3_64::oneshot(format!("{model} {adapter:?} {salt}").as_bytes()),
             tokens,
         )
     }

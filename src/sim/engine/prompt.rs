@@ -1,7 +1,7 @@
 //! Turns each API's conversation into the text that the model reads.
 
 use serde_json::Value;
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{failure::Failure, text::REASONING};
 use crate::protocol::Engine;
@@ -91,7 +91,10 @@ impl Transcript {
     fn part(&mut self, part: &Value) {
         match part["type"].as_str() {
             Some(kind) if MEDIA_TYPES.contains(&kind) => {
-                let hash = format!("{:016x}", xxh3_64(part[kind].to_string().as_bytes()));
+                let hash = format!(
+                    "{:016x}",
+                    XxHash3_64::oneshot(part[kind].to_string().as_bytes())
+                );
                 let token = format!(" {}", &hash[..7]);
                 self.text.push_str(&token.repeat(MEDIA_TOKENS));
                 self.media.push(hash);

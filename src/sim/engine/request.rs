@@ -1,7 +1,7 @@
 //! Reads and validates a generation request as the imitated engine would.
 
 use serde_json::Value;
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{
     failure::Failure,
@@ -151,7 +151,9 @@ impl ParsedRequest {
     /// Every sample of the first prompt, then of the second, and so on.
     pub fn sequences(&self) -> Vec<Sequence> {
         let samples = |(prompt, adapter): (&Vec<u32>, &Option<String>)| {
-            let weights = adapter.as_ref().map_or(0, |name| xxh3_64(name.as_bytes()));
+            let weights = adapter
+                .as_ref()
+                .map_or(0, |name| XxHash3_64::oneshot(name.as_bytes()));
             let sampling = Sampling {
                 weights,
                 ..self.sampling.clone()

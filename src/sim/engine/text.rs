@@ -1,6 +1,6 @@
 //! A toy tokenizer, and the words and the markup that the toy model writes.
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 pub(super) const BLOCK_TOKENS: usize = 16;
 const LONGEST_TOKEN: usize = 8;
@@ -55,11 +55,11 @@ pub(super) fn tokenize(text: &str) -> Vec<u32> {
 }
 
 pub(super) fn token_id(piece: &str) -> u32 {
-    (xxh3_64(piece.as_bytes()) % VOCABULARY) as u32
+    (XxHash3_64::oneshot(piece.as_bytes()) % VOCABULARY) as u32
 }
 
 pub(super) fn chain(hash: u64, token: u32) -> u64 {
-    xxh3_64_with_seed(&token.to_le_bytes(), hash)
+    XxHash3_64::oneshot_with_seed(hash, &token.to_le_bytes())
 }
 
 /// One hash for each whole block, each chained from the one before.

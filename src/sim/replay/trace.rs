@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use crate::sim::filler::filler;
 
@@ -65,7 +65,7 @@ impl Request {
         let mut link = 0;
         let blocks = (0..input.div_ceil(block_tokens) as usize).map(|block| {
             let id = ids.get(block).copied().unwrap_or(!(number as u64));
-            link = xxh3_64_with_seed(&id.to_le_bytes(), link);
+            link = XxHash3_64::oneshot_with_seed(link, &id.to_le_bytes());
             link
         });
         Self {

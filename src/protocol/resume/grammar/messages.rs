@@ -1,7 +1,7 @@
 //! The events of Anthropic's Messages.
 
 use serde_json::{Value, json};
-use xxhash_rust::xxh3::xxh3_128;
+use twox_hash::XxHash3_128;
 
 use crate::{
     protocol::resume::transcript::{Block, Finish, Kind, Stage, Transcript},
@@ -92,7 +92,7 @@ fn close_block(transcript: &mut Transcript, out: &mut Vec<u8>) -> Option<()> {
     let stop = json!({"type": "content_block_stop", "index": last.index});
     if last.kind == Kind::Reasoning && transcript.stage < Stage::Summed {
         // Clients insist on a signature. vLLM makes one up too, and never checks it.
-        let signature = format!("{:032x}", xxh3_128(last.text.as_bytes()));
+        let signature = format!("{:032x}", XxHash3_128::oneshot(last.text.as_bytes()));
         let delta = json!({"type": "signature_delta", "signature": signature});
         write_delta(transcript, out, &delta)?;
     }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use lru::LruCache;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 use crate::schedule::Outline;
 
@@ -42,12 +42,13 @@ impl BlockIds {
 
     /// An id for each whole block of a prompt that is `tokens` long. It covers all text before it too.
     pub fn of(&mut self, model: &str, prompt: &Outline, tokens: u32) -> Vec<u64> {
-        let chain = |link: u64, step: &u64| xxh3_64_with_seed(&step.to_le_bytes(), link);
+        let chain =
+            |link: u64, step: &u64| XxHash3_64::oneshot_with_seed(link, &step.to_le_bytes());
         let all_steps = prompt.bytes as f64 / Outline::STEP_BYTES as f64;
         let all_blocks = f64::from(tokens) / f64::from(BLOCK_TOKENS);
         let average = all_steps / all_blocks;
 
-        let mut link = chain(xxh3_64(model.as_bytes()), &prompt.salt);
+        let mut link = chain(XxHash3_64::oneshot(model.as_bytes()), &prompt.salt);
         let (mut ids, mut start) = (Vec::new(), 0);
         for block in 0..tokens / BLOCK_TOKENS {
             let rest = &prompt.steps[start..];
