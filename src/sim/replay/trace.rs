@@ -21,9 +21,14 @@ pub enum TraceError {
     UnknownFormat,
     #[error("it has no requests")]
     Empty,
+    #[error("it has only failed requests, which have no response tokens")]
+    OnlyFailed,
     #[error("it has no requests for the model {model:?}: it names {others}")]
     NoSuchModel { model: String, others: String },
-    #[error("it spans more than a year: give the unit of its timestamps with --time-unit")]
+    #[error(
+        "it spans more than a year: remove any row with a stray timestamp, or if its timestamps are \
+         numbers, give their unit with --time-unit"
+    )]
     TooLong,
     #[error(
         "it has one of its hash_ids for about every {found} tokens, not {assumed}: give the size of a \

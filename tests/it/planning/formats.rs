@@ -133,6 +133,11 @@ fn burstgpts_failed_requests_are_left_out_and_counted() {
     let (trace, notes) = read(&format!("{BURST_GPT}9,Small,50,0,50,API log\n")).unwrap();
     assert_eq!(trace, read(MOONCAKE).unwrap().0);
     assert!(notes.contains("failed requests") && notes.contains("1 in all"));
+    let header = BURST_GPT.lines().next().unwrap();
+    assert_refused(
+        &format!("{header}\n9,Small,50,0,50,API log\n"),
+        "only failed requests",
+    );
 }
 
 #[test]
@@ -182,6 +187,14 @@ fn small_blocks_without_bailians_keys_need_their_flags() {
 }
 
 #[test]
+fn bailians_trace_may_open_with_a_request_that_has_no_ids() {
+    let first = r#"{"chat_id":0,"turn":1,"timestamp":0,"input_length":900,"output_length":5,"hash_ids":[]}"#;
+    let rest = in_small_blocks(json!({"chat_id": 1, "turn": 1}));
+    let (_, notes) = read(&format!("{first}\n{rest}")).unwrap();
+    assert!(notes.contains("in seconds and in blocks of 16"), "{notes}");
+}
+
+#[test]
 fn bailians_keys_on_large_blocks_change_nothing() {
     assert_is_the_two_requests(&MOONCAKE.replace('{', r#"{"chat_id":1,"turn":1,"#));
 }
@@ -215,12 +228,13 @@ fn a_doubtful_unit_of_time_names_its_flag() {
 fn a_recorded_line_may_be_torn_anywhere_but_no_other() {
     let recorded = MOONCAKE.replace('{', r#"{"baton_trace":1,"model":"é","#);
     let (first, second) = recorded.split_once('\n').unwrap();
-    for cut in 1..first.len() {
+    // Without the newline, another recording has been joined to the torn line.
+    for (cut, after_cut) in (1..first.len()).flat_map(|cut| [(cut, "\n"), (cut, "")]) {
         let torn = [
             first.as_bytes(),
             b"\n",
             &first.as_bytes()[..cut],
-            b"\n",
+            after_cut.as_bytes(),
             second.as_bytes(),
         ];
         let (trace, notes) = Trace::read_with(&torn.concat()[..], &ReadOptions::default()).unwrap();

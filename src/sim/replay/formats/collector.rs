@@ -112,9 +112,10 @@ impl Collector {
 
     /// Also returns what the user should know of how the file was read.
     pub fn finish(mut self) -> Result<(Trace, Vec<String>), TraceError> {
-        if let (Some(model), [], Some(_)) = (&self.options.model, &*self.requests, self.first)
-            && self.failed == 0
-        {
+        if self.requests.is_empty() && self.failed > 0 {
+            return Err(TraceError::OnlyFailed);
+        }
+        if let (Some(model), [], Some(_)) = (&self.options.model, &*self.requests, self.first) {
             return Err(TraceError::NoSuchModel {
                 model: model.clone(),
                 others: self.model_names(),

@@ -32,7 +32,14 @@ pub(super) fn read(mut lines: impl BufRead, rows: &mut Collector) -> Result<(), 
             _ => {}
         }
         // Files that were joined may each have brought a byte-order mark.
-        let text = text.trim_start_matches('\u{feff}').trim();
+        let mut text = text.trim_start_matches('\u{feff}').trim();
+        // A recording that was joined to an unfinished line begins inside that line.
+        if let Some(start @ 1..) = text.rfind(RECORDED_OPENING)
+            && is_recorded(&text[..start], rows)
+        {
+            rows.skip_torn(line);
+            text = &text[start..];
+        }
         if text.is_empty() {
             continue;
         } else if !text.starts_with('{') {
@@ -117,8 +124,10 @@ impl<'a> Object<'a> {
             tenant: self.name("tenant")?.map(Into::into),
             model: self.name("model").unwrap_or_default(),
         };
-        // People add Bailian's keys to Mooncake's traces, whose ids are far fewer.
+        // People add Bailian's keys to Mooncake's traces, whose ids are far fewer, or absent.
+        let has_empty_list = row.ids.is_empty() && self.0.contains_key("hash_ids");
         let has_large_blocks = row.input > BAILIAN_BLOCK_TOKENS
+            && !has_empty_list
             && row.ids.len() <= row.input.div_ceil(BLOCK_TOKENS) as usize;
         if row.dialect == Dialect::Bailian && has_large_blocks {
             row.dialect = Dialect::Mooncake;
