@@ -1,6 +1,7 @@
 //! `baton check`: tries a configuration against its engines, through a private router.
 
 mod advice;
+mod aliases;
 mod events;
 mod evidence;
 mod instance;
@@ -90,9 +91,9 @@ async fn check(args: &Args) -> anyhow::Result<Report> {
     let key = format!("{:032x}", rand::random::<u128>());
     let retry = config.retry.clone();
     let (pools, pool_problems) = pools::try_all(&config).await;
+    let pooled_models = Vec::from_iter(config.pools.iter().map(|pool| pool.model.clone()));
     let router = Router::start(isolated(config, &key)?).await?;
     router.scheduler.lead_role_moves(false);
-    let aliases = router.scheduler.aliases();
     let mut problems = Vec::from_iter(settle(&router, source_count, timeout).await);
     for source in router.sources.statuses() {
         if let Some(error) = source.error {
@@ -108,11 +109,7 @@ async fn check(args: &Args) -> anyhow::Result<Report> {
         problems.extend(plan::gaps(&instances));
     }
     problems.extend(pool_problems);
-    for alias in aliases.all() {
-        let problem =
-            |error| Problem::new(format!("alias {}", alias.name), error, "rename the alias");
-        problems.extend(router.scheduler.alias_error(alias).map(problem));
-    }
+    problems.extend(aliases::problems(&router.scheduler, &pooled_models));
     let trials = Trials {
         router: &router,
         client,

@@ -140,9 +140,7 @@ impl StoredResponses {
         scheduler: &Scheduler,
     ) -> Result<(EndpointKey, Holder), &'static str> {
         let id = hash(id);
-        let is_own = |holder: &Holder| {
-            holder.tenant_scope == tenant.scope && tenant.terms.may_reach(&holder.model, scheduler)
-        };
+        let is_own = |holder: &Holder| holder.tenant_scope == tenant.scope;
         let known = async {
             loop {
                 let mut heard = pin!(self.has_heard.notified());
@@ -156,6 +154,9 @@ impl StoredResponses {
         };
         let holder = timeout(NEWS_WAIT, known).await.ok().flatten();
         let holder = holder.ok_or("no instance is known to hold that response: it did not pass through this router, was resumed on another engine, or has been forgotten")?;
+        if !tenant.terms.may_reach(&holder.model, scheduler) {
+            return Err("that response is stored with a model that this tenant may no longer use");
+        }
         let endpoint = scheduler.read(|registry| Some(holder.endpoint.find(registry)?.key()));
         let endpoint = endpoint.ok_or("the instance that held that response has left the fleet")?;
         Ok((endpoint, holder))

@@ -1,6 +1,9 @@
 //! The aliases in force: those of the file with the admin API's changes, each followed to real models.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -46,6 +49,8 @@ pub struct Aliases {
     by_name: BTreeMap<String, Arc<Alias>>,
     /// Longest first.
     patterns: Vec<Arc<Alias>>,
+    /// These name real models, even while no engine has said so.
+    targets: BTreeSet<Arc<str>>,
 }
 
 impl Aliases {
@@ -77,7 +82,9 @@ impl Aliases {
         }));
         let mut patterns = Vec::from_iter(by_name.values().filter(|it| it.is_pattern()).cloned());
         patterns.sort_by_key(|pattern| usize::MAX - pattern.name.len());
+        let targets = by_name.values().flat_map(|alias| alias.targets());
         Self {
+            targets: targets.map(|(model, _)| model.clone()).collect(),
             configured,
             changes,
             by_name,
@@ -93,10 +100,12 @@ impl Aliases {
         self.by_name.get(name)
     }
 
-    /// The alias of exactly this name, or else the longest pattern that fits it.
+    /// The alias of exactly this name, or else the longest pattern that fits it. A model that an alias
+    /// leads to fits no pattern.
     pub fn matching(&self, name: &str) -> Option<&Arc<Alias>> {
         let fits = |it: &&Arc<Alias>| name.starts_with(it.name.trim_end_matches('*'));
-        self.named(name).or_else(|| self.patterns.iter().find(fits))
+        let pattern = || self.patterns.iter().find(fits);
+        (self.named(name)).or_else(|| pattern().filter(|_| !self.targets.contains(name)))
     }
 
     /// The first error that these aliases have and `earlier` had not, with the alias that has it.

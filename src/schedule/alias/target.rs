@@ -75,6 +75,16 @@ impl Scheduler {
         hides.or_else(|| alias.shares.as_ref().err().cloned())
     }
 
+    /// Its models with a weight that nothing in the fleet serves. That is no reason to refuse an alias,
+    /// since engines may come later.
+    pub fn unknown_alias_targets(&self, alias: &Alias) -> Vec<Arc<str>> {
+        let weighted = alias.targets().filter(|&(_, share)| share > 0.0);
+        self.0.read(|state, _| {
+            let unknown = weighted.filter(|(model, _)| state.models.get(model).is_none());
+            unknown.map(|(model, _)| model.clone()).collect()
+        })
+    }
+
     /// Whether `next` may take the place of the aliases in force.
     pub fn check_aliases(&self, next: &Aliases) -> Result<(), AliasError> {
         let current = self.aliases();

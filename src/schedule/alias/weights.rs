@@ -1,6 +1,6 @@
 //! An alias as it is written, and what can be wrong with it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
@@ -59,6 +59,8 @@ pub enum AliasError {
     Loop(Vec<String>),
     #[error("the alias {0:?} would hide the real model of that name")]
     HidesModel(String),
+    #[error("no engine, pool or alias has the name {0:?}, which the alias leads to")]
+    UnknownTarget(Arc<str>),
 }
 
 /// Checks what can be known of an alias without the others.

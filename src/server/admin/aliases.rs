@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{error::ApiError, extract::Id, json_body::JsonBody, state::AdminState};
-use crate::schedule::{Alias, Scheduler, Weights};
+use crate::schedule::{Alias, AliasError, Scheduler, Weights};
 
 pub fn routes() -> Router<AdminState> {
     // Names such as `org/coder` have slashes.
@@ -15,12 +15,14 @@ pub fn routes() -> Router<AdminState> {
 }
 
 fn view(scheduler: &Scheduler, alias: &Alias) -> Value {
+    let unknown = scheduler.unknown_alias_targets(alias).into_iter().next();
+    let problem = (scheduler.alias_error(alias)).or(unknown.map(AliasError::UnknownTarget));
     json!({
         "name": alias.name,
         "models": alias.models,
         "source": if alias.is_from_api { "api" } else { "config" },
         "targets": scheduler.alias_targets(alias),
-        "problem": scheduler.alias_error(alias).map(|error| error.to_string()),
+        "problem": problem.map(|error| error.to_string()),
     })
 }
 

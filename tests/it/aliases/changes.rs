@@ -135,3 +135,19 @@ async fn a_model_that_turns_up_under_an_aliases_name_keeps_it_and_is_reported() 
     .await;
     assert_problem(&report, "would hide", "rename the alias");
 }
+
+#[tokio::test]
+async fn a_target_that_nothing_serves_is_named_unless_it_has_no_weight() {
+    let mistyped = alias("coder", "v1 = 95, v_2 = 5");
+    let fleet = two_versions(&(alias("fine", "v1 = 1, v3 = 0") + &mistyped)).await;
+
+    let problem = fleet.admin.get("/aliases/coder").await.json["problem"].to_string();
+    assert!(problem.contains("v_2"), "{problem}");
+    assert!(fleet.admin.get("/aliases/fine").await.json["problem"].is_null());
+
+    let folder = Folder::new();
+    folder.write("baton.toml", mistyped);
+    let (file, url) = (folder.path("baton.toml"), fleet.engine("v1").url());
+    let report = check(&["--config", file.to_str().unwrap(), "--hybrid", &url]).await;
+    assert_problem(&report, "v_2", "correct the name");
+}

@@ -78,6 +78,40 @@ async fn an_opening_is_the_same_as_text_and_as_a_marked_list_of_parts() {
 }
 
 #[tokio::test]
+async fn a_conversation_is_known_by_its_users_first_message_or_else_by_its_first_item() {
+    let fleet = two_versions(&alias("coder", "v1 = 1, v2 = 1")).await;
+    let ask = |messages: Value| {
+        let body = json!({"model": "coder", "messages": messages, "max_tokens": 1});
+        served_by(fleet.api.post(CHAT, &body))
+    };
+    let greeting = json!({"role": "assistant", "content": "How can I help?"});
+    let result = json!({"role": "tool", "tool_call_id": "1", "content": "Done"});
+    let mut without_a_user = Vec::new();
+    for number in 0..16 {
+        let task = json!({"role": "user", "content": format!("Task {number}")});
+        let function = json!({"name": "open", "arguments": number.to_string()});
+        let calls = [json!({"id": "1", "type": "function", "function": function})];
+        let call = json!({"role": "assistant", "content": null, "tool_calls": calls});
+
+        let version = ask(json!([task])).await;
+        assert_eq!(ask(json!([greeting, task])).await, version);
+        assert_eq!(ask(json!([call, result, task])).await, version);
+
+        let version = ask(json!([call, result])).await;
+        assert_eq!(ask(json!([call, result, call, result])).await, version);
+        without_a_user.push(version);
+    }
+    assert!((1..16).contains(&on_canary(&without_a_user)));
+}
+
+#[tokio::test]
+async fn a_pattern_leaves_alone_a_target_whose_engines_have_not_been_seen() {
+    let fleet = two_versions(&(alias("*", "v1 = 1") + &alias("coder", "v1 = 1, v3 = 0"))).await;
+
+    assert_code(&turn(fleet.api, "v3", 0, 0).await, 404, "model_not_found");
+}
+
+#[tokio::test]
 async fn the_engine_the_reply_and_the_figures_have_the_real_name() {
     let fleet = two_versions(&(alias("claude-*", "coder = 1") + &alias("coder", "v2 = 1"))).await;
 
@@ -166,6 +200,11 @@ async fn a_stored_response_is_followed_up_on_its_own_model_by_a_tenant_that_has_
 
     assert_eq!(served_by(ask(&first.json["id"])).await, "v1");
     assert_eq!(served_by(ask(&Value::Null)).await, "v2");
+
+    let without_v1 = json!({"models": {"v2": 1}});
+    fleet.admin.put("/aliases/coder", &without_v1).await;
+    let refused = ask(&first.json["id"]).await;
+    assert!(refused.body.contains("may no longer use"), "{refused:?}");
 }
 
 #[tokio::test]
