@@ -30,6 +30,7 @@ async fn slow_link(server: &Server) -> DuplexStream {
     let socket = TcpSocket::new_v4().unwrap();
     // The kernel goes by real time, in which this reader is fast, and would enlarge the buffer.
     socket.set_recv_buffer_size(128 << 10).unwrap();
+    socket.set_nodelay(true).unwrap();
     let (mut from_server, mut to_server) =
         socket.connect(server.address).await.unwrap().into_split();
     let (client, link) = duplex(SIP);

@@ -56,6 +56,7 @@ async fn handshake(port: Http, trusted: &CertificateDer<'static>) -> Option<Vec<
     let mut config = client_trusting(trusted);
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     let socket = TcpStream::connect(port.0).await.unwrap();
+    socket.set_nodelay(true).unwrap();
     let name = "127.0.0.1".try_into().unwrap();
     let session = within(TlsConnector::from(Arc::new(config)).connect(name, socket)).await;
     session.ok()?.get_ref().1.alpn_protocol().map(Vec::from)

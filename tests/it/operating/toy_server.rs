@@ -97,6 +97,8 @@ impl Server {
 
     pub async fn send(&self, bytes: &str) -> TcpStream {
         let mut socket = TcpStream::connect(self.address).await.unwrap();
+        // The kernel holds small writes back in real time, while virtual time runs on.
+        socket.set_nodelay(true).unwrap();
         within(socket.write_all(bytes.as_bytes())).await.unwrap();
         socket
     }

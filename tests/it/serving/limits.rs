@@ -79,6 +79,7 @@ async fn slow_uploads_share_one_budget_and_give_it_back() {
     let mut uploads = Vec::new();
     for _ in 0..200 {
         let mut socket = TcpStream::connect(fleet.router.inference).await.unwrap();
+        socket.set_nodelay(true).unwrap();
         socket.write_all(upload.as_bytes()).await.ok();
         uploads.push(socket);
     }

@@ -180,6 +180,7 @@ pub fn assert_all_active(fleet: &TestFleet) {
 /// Connects and writes, for what a well-behaved client cannot send.
 pub async fn send_raw(to: SocketAddr, bytes: impl AsRef<[u8]>) -> TcpStream {
     let mut socket = TcpStream::connect(to).await.unwrap();
+    socket.set_nodelay(true).unwrap();
     socket.write_all(bytes.as_ref()).await.unwrap();
     socket
 }
