@@ -75,6 +75,9 @@ fn frame(stream: &[u8], step: usize) -> (Vec<u8>, Vec<Vec<u8>>) {
             relayed.extend(whole);
         }
     }
-    assert_eq!([&relayed, framer.unfinished().raw].concat(), stream);
+    // The first events lose a byte-order mark.
+    let unmarked = stream.strip_prefix("\u{feff}".as_bytes());
+    let expected = unmarked.filter(|_| !relayed.is_empty()).unwrap_or(stream);
+    assert_eq!([&relayed, framer.unfinished().raw].concat(), expected);
     (relayed, data)
 }
