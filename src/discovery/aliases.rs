@@ -39,7 +39,11 @@ impl Registrations {
         let old = self.scheduler.aliases();
         self.scheduler.set_configured_aliases(configured);
         let changes = &mut draft.overrides.aliases;
-        changes.retain(|name, _| old.configured.get(name) == configured.get(name));
+        changes.retain(|name, change| {
+            // It may have been made through a replica that had this file sooner.
+            let is_newer = change.replaces.as_ref() == configured.get(name);
+            is_newer || old.configured.get(name) == configured.get(name)
+        });
         self.commit_difference(draft).await
     }
 }

@@ -12,10 +12,11 @@ pub fn problems(scheduler: &Scheduler, pooled: &[Arc<str>]) -> Vec<Problem> {
         let problem = |error, fix| Problem::new(format!("alias {}", alias.name), error, fix);
         let error = scheduler.alias_error(alias);
         problems.extend(error.map(|error| problem(error, "rename the alias")));
-        let unknown = scheduler.unknown_alias_targets(alias).into_iter();
-        for model in unknown.filter(|model| !pooled.contains(model)) {
+        let mut unknown = scheduler.unknown_alias_targets(alias);
+        unknown.retain(|model| !pooled.contains(model));
+        if !unknown.is_empty() {
             let fix = "correct the name, start that model's engines, or give it the weight 0";
-            problems.push(problem(AliasError::UnknownTarget(model), fix));
+            problems.push(problem(AliasError::UnknownTargets(unknown), fix));
         }
     }
     problems

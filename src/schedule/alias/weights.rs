@@ -59,8 +59,8 @@ pub enum AliasError {
     Loop(Vec<String>),
     #[error("the alias {0:?} would hide the real model of that name")]
     HidesModel(String),
-    #[error("no engine, pool or alias has the name {0:?}, which the alias leads to")]
-    UnknownTarget(Arc<str>),
+    #[error("the alias leads to names that no engine, pool or alias has: {0:?}")]
+    UnknownTargets(Vec<Arc<str>>),
 }
 
 /// Checks what can be known of an alias without the others.

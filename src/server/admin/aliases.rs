@@ -15,8 +15,8 @@ pub fn routes() -> Router<AdminState> {
 }
 
 fn view(scheduler: &Scheduler, alias: &Alias) -> Value {
-    let unknown = scheduler.unknown_alias_targets(alias).into_iter().next();
-    let problem = (scheduler.alias_error(alias)).or(unknown.map(AliasError::UnknownTarget));
+    let unknown = Some(scheduler.unknown_alias_targets(alias)).filter(|it| !it.is_empty());
+    let problem = (scheduler.alias_error(alias)).or(unknown.map(AliasError::UnknownTargets));
     json!({
         "name": alias.name,
         "models": alias.models,

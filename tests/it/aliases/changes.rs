@@ -1,6 +1,8 @@
 //! Setting aliases in the file and through the admin API.
 
-use baton::internals::{cli::Config, sim::engine::SimEngine};
+use baton::internals::{
+    cli::Config, discovery::Registrations, schedule::AliasChange, sim::engine::SimEngine,
+};
 use serde_json::{Value, json};
 
 use super::{alias, served_by, serving, turn, two_versions};
@@ -109,6 +111,25 @@ async fn changes_outlive_a_restart_until_the_file_changes_that_alias() {
 }
 
 #[tokio::test]
+async fn a_change_from_a_replica_that_had_the_new_file_sooner_outlives_the_reload() {
+    let fleet = two_versions(&alias("coder", "v1 = 1")).await;
+    let weights = |model: &str| serde_json::from_value(json!({model: 1})).unwrap();
+    let registrations = Registrations::open(fleet.router.scheduler.clone(), None).unwrap();
+    let change = AliasChange {
+        models: Some(weights("v2")),
+        replaces: Some(weights("v3")),
+    };
+    let heard = registrations.amend(|it| drop(it.aliases.insert("coder".into(), change)));
+    heard.await.unwrap();
+    assert_eq!(served_by(turn(fleet.api, "coder", 0, 0)).await, "v1");
+
+    let new_file = [("coder".to_owned(), weights("v3"))].into();
+    registrations.reconfigure_aliases(&new_file).await.unwrap();
+
+    assert_eq!(served_by(turn(fleet.api, "coder", 0, 0)).await, "v2");
+}
+
+#[tokio::test]
 async fn a_model_that_turns_up_under_an_aliases_name_keeps_it_and_is_reported() {
     let engine = SimEngine::start(serving("real")).await.unwrap();
     let folder = Folder::new();
@@ -138,11 +159,14 @@ async fn a_model_that_turns_up_under_an_aliases_name_keeps_it_and_is_reported() 
 
 #[tokio::test]
 async fn a_target_that_nothing_serves_is_named_unless_it_has_no_weight() {
-    let mistyped = alias("coder", "v1 = 95, v_2 = 5");
+    let mistyped = alias("coder", "v1 = 90, v_2 = 5, v_3 = 5");
     let fleet = two_versions(&(alias("fine", "v1 = 1, v3 = 0") + &mistyped)).await;
 
     let problem = fleet.admin.get("/aliases/coder").await.json["problem"].to_string();
-    assert!(problem.contains("v_2"), "{problem}");
+    assert!(
+        problem.contains("v_2") && problem.contains("v_3"),
+        "{problem}"
+    );
     assert!(fleet.admin.get("/aliases/fine").await.json["problem"].is_null());
 
     let folder = Folder::new();
