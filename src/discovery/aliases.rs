@@ -41,7 +41,7 @@ impl Registrations {
         let changes = &mut draft.overrides.aliases;
         changes.retain(|name, change| {
             // It may have been made through a replica that had this file sooner.
-            let is_newer = change.replaces.as_ref() == configured.get(name);
+            let is_newer = change.applies_to(configured.get(name));
             is_newer || old.configured.get(name) == configured.get(name)
         });
         self.commit_difference(draft).await

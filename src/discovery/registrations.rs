@@ -65,7 +65,7 @@ impl Registrations {
             overrides = file.load_or_create()?;
             // Otherwise undoing an edit of the file would bring back weights that it had replaced.
             let (in_file, saved) = (&scheduler.aliases().configured, overrides.aliases.len());
-            (overrides.aliases).retain(|name, it| it.replaces.as_ref() == in_file.get(name));
+            (overrides.aliases).retain(|name, it| it.applies_to(in_file.get(name)));
             if overrides.aliases.len() < saved {
                 file.save(&overrides)?;
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::problem::Problem;
-use crate::schedule::{AliasError, Scheduler};
+use crate::schedule::Scheduler;
 
 /// The private router has no pools, so it does not know the `pooled` models.
 pub fn problems(scheduler: &Scheduler, pooled: &[Arc<str>]) -> Vec<Problem> {
@@ -12,12 +12,9 @@ pub fn problems(scheduler: &Scheduler, pooled: &[Arc<str>]) -> Vec<Problem> {
         let problem = |error, fix| Problem::new(format!("alias {}", alias.name), error, fix);
         let error = scheduler.alias_error(alias);
         problems.extend(error.map(|error| problem(error, "rename the alias")));
-        let mut unknown = scheduler.unknown_alias_targets(alias);
-        unknown.retain(|model| !pooled.contains(model));
-        if !unknown.is_empty() {
-            let fix = "correct the name, start that model's engines, or give it the weight 0";
-            problems.push(problem(AliasError::UnknownTargets(unknown), fix));
-        }
+        let error = scheduler.unknown_targets_error(alias, pooled);
+        let fix = "correct the name, start that model's engines, or give it the weight 0";
+        problems.extend(error.map(|error| problem(error, fix)));
     }
     problems
 }

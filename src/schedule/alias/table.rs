@@ -19,6 +19,13 @@ pub struct AliasChange {
     pub replaces: Option<Weights>,
 }
 
+impl AliasChange {
+    /// Whether the file says of this alias what it said when the change was made.
+    pub fn applies_to(&self, in_file: Option<&Weights>) -> bool {
+        self.replaces.as_ref() == in_file
+    }
+}
+
 /// Each real model's part of an alias's traffic. The parts add up to 1.
 type Shares = BTreeMap<Arc<str>, f64>;
 
@@ -39,6 +46,10 @@ impl Alias {
     pub fn targets(&self) -> impl Iterator<Item = (&Arc<str>, f64)> {
         let shares = self.shares.iter().flatten();
         shares.map(|(model, &share)| (model, share))
+    }
+
+    pub fn weighted_targets(&self) -> impl Iterator<Item = (&Arc<str>, f64)> {
+        self.targets().filter(|&(_, share)| share > 0.0)
     }
 }
 
@@ -61,7 +72,7 @@ impl Aliases {
         let mut written = BTreeMap::from_iter(configured.iter());
         for (name, change) in &changes {
             match &change.models {
-                _ if change.replaces.as_ref() != configured.get(name) => None,
+                _ if !change.applies_to(configured.get(name)) => None,
                 Some(models) => written.insert(name, models),
                 None => written.remove(name),
             };

@@ -31,8 +31,7 @@ pub struct AliasTarget {
 
 /// The models with any weight, in this conversation's order of preference.
 fn ranked(alias: &Alias, conversation: u64) -> SmallVec<[(f64, &Arc<str>); 4]> {
-    let weighted = alias.targets().filter(|&(_, share)| share > 0.0);
-    let mut draws = SmallVec::from_iter(weighted.map(|(model, share)| {
+    let mut draws = SmallVec::from_iter(alias.weighted_targets().map(|(model, share)| {
         let hash = XxHash3_64::oneshot_with_seed(
             XxHash3_64::oneshot(model.as_bytes()),
             &conversation.to_le_bytes(),
@@ -75,14 +74,20 @@ impl Scheduler {
         hides.or_else(|| alias.shares.as_ref().err().cloned())
     }
 
-    /// Its models with a weight that nothing in the fleet serves. That is no reason to refuse an alias,
-    /// since engines may come later.
-    pub fn unknown_alias_targets(&self, alias: &Alias) -> Vec<Arc<str>> {
-        let weighted = alias.targets().filter(|&(_, share)| share > 0.0);
-        self.0.read(|state, _| {
-            let unknown = weighted.filter(|(model, _)| state.models.get(model).is_none());
-            unknown.map(|(model, _)| model.clone()).collect()
-        })
+    /// Names its models with a weight that are neither in the fleet nor `expected`. That is no reason
+    /// to refuse an alias, since engines may come later.
+    pub fn unknown_targets_error(
+        &self,
+        alias: &Alias,
+        expected: &[Arc<str>],
+    ) -> Option<AliasError> {
+        let models = alias.weighted_targets().map(|(model, _)| model);
+        let models = models.filter(|model| !expected.contains(model));
+        let unknown: Vec<_> = self.0.read(|state, _| {
+            let unknown = models.filter(|model| state.models.get(model).is_none());
+            unknown.cloned().collect()
+        });
+        (!unknown.is_empty()).then_some(AliasError::UnknownTargets(unknown))
     }
 
     /// Whether `next` may take the place of the aliases in force.

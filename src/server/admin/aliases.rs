@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{error::ApiError, extract::Id, json_body::JsonBody, state::AdminState};
-use crate::schedule::{Alias, AliasError, Scheduler, Weights};
+use crate::schedule::{Alias, Scheduler, Weights};
 
 pub fn routes() -> Router<AdminState> {
     // Names such as `org/coder` have slashes.
@@ -15,8 +15,8 @@ pub fn routes() -> Router<AdminState> {
 }
 
 fn view(scheduler: &Scheduler, alias: &Alias) -> Value {
-    let unknown = Some(scheduler.unknown_alias_targets(alias)).filter(|it| !it.is_empty());
-    let problem = (scheduler.alias_error(alias)).or(unknown.map(AliasError::UnknownTargets));
+    let problem =
+        (scheduler.alias_error(alias)).or_else(|| scheduler.unknown_targets_error(alias, &[]));
     json!({
         "name": alias.name,
         "models": alias.models,
