@@ -74,8 +74,7 @@ impl Call {
         let mut request = self.head.body(Full::new(self.body)).unwrap();
         let host = self.to.to_string().parse().unwrap();
         request.headers_mut().entry("host").or_insert(host);
-        let socket = TcpStream::connect(self.to).await.unwrap();
-        socket.set_nodelay(true).unwrap();
+        let socket = connect_without_delay(self.to).await;
         let handshake = hyper::client::conn::http1::handshake(TokioIo::new(socket));
         let (mut sender, driver) = handshake.await.unwrap();
         let mut connection = JoinSet::new();
@@ -174,4 +173,11 @@ impl Reply {
         while self.receive().await {}
         self.so_far()
     }
+}
+
+/// The kernel would hold small writes back in real time, while virtual time runs on.
+pub async fn connect_without_delay(to: SocketAddr) -> TcpStream {
+    let socket = TcpStream::connect(to).await.unwrap();
+    socket.set_nodelay(true).unwrap();
+    socket
 }

@@ -9,7 +9,7 @@ mod wait;
 
 pub use answer::Answer;
 pub use binary::{Process, baton};
-pub use client::{Call, Http, Pending, Reply};
+pub use client::{Call, Http, Pending, Reply, connect_without_delay};
 pub use fleet::{CHAT, FleetBuilder, TestFleet, chat_body};
 pub use scripted::{Exchange, ProbeReply, ScriptedEngine, healthy};
 pub use wait::{eventually, use_virtual_time, within};

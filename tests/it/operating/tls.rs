@@ -8,11 +8,11 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::WebPkiClientVerifier,
 };
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::served::{Folder, engine};
-use crate::harness::{Http, eventually, within};
+use crate::harness::{Http, connect_without_delay, eventually, within};
 
 const SERVE_TLS: &str = "--tls-cert cert.pem --tls-key key.pem";
 
@@ -55,8 +55,7 @@ pub fn server_and_client() -> (ServerTls, TlsConnector) {
 async fn handshake(port: Http, trusted: &CertificateDer<'static>) -> Option<Vec<u8>> {
     let mut config = client_trusting(trusted);
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    let socket = TcpStream::connect(port.0).await.unwrap();
-    socket.set_nodelay(true).unwrap();
+    let socket = connect_without_delay(port.0).await;
     let name = "127.0.0.1".try_into().unwrap();
     let session = within(TlsConnector::from(Arc::new(config)).connect(name, socket)).await;
     session.ok()?.get_ref().1.alpn_protocol().map(Vec::from)

@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tower::ServiceBuilder;
 use tower_http::validate_request::ValidateRequestHeaderLayer;
 
-use crate::harness::within;
+use crate::harness::{connect_without_delay, within};
 
 /// The size of the reply to `/large`, which comes in two pieces.
 pub const LARGE: usize = 3 << 20;
@@ -96,9 +96,7 @@ impl Server {
     }
 
     pub async fn send(&self, bytes: &str) -> TcpStream {
-        let mut socket = TcpStream::connect(self.address).await.unwrap();
-        // The kernel holds small writes back in real time, while virtual time runs on.
-        socket.set_nodelay(true).unwrap();
+        let mut socket = connect_without_delay(self.address).await;
         within(socket.write_all(bytes.as_bytes())).await.unwrap();
         socket
     }

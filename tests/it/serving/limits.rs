@@ -14,8 +14,8 @@ use tokio::{io::AsyncWriteExt, net::TcpStream, process::Command, time::timeout};
 
 use super::scenario::*;
 use crate::harness::{
-    CHAT, Exchange, Http, Process, ScriptedEngine, TestFleet, chat_body, eventually,
-    use_virtual_time,
+    CHAT, Exchange, Http, Process, ScriptedEngine, TestFleet, chat_body, connect_without_delay,
+    eventually, use_virtual_time,
 };
 
 /// Far more than the socket buffers between an engine and a client hold.
@@ -78,8 +78,7 @@ async fn slow_uploads_share_one_budget_and_give_it_back() {
     let upload = raw_head(17 << 10) + &" ".repeat(16 << 10);
     let mut uploads = Vec::new();
     for _ in 0..200 {
-        let mut socket = TcpStream::connect(fleet.router.inference).await.unwrap();
-        socket.set_nodelay(true).unwrap();
+        let mut socket = connect_without_delay(fleet.router.inference).await;
         socket.write_all(upload.as_bytes()).await.ok();
         uploads.push(socket);
     }

@@ -14,7 +14,7 @@ use tokio::{
 
 use crate::harness::{
     Answer, CHAT, Exchange, FleetBuilder, ProbeReply, Reply, ScriptedEngine, TestFleet, chat_body,
-    eventually, within,
+    connect_without_delay, eventually, within,
 };
 
 pub const COMPLETIONS: &str = "/v1/completions";
@@ -179,8 +179,7 @@ pub fn assert_all_active(fleet: &TestFleet) {
 
 /// Connects and writes, for what a well-behaved client cannot send.
 pub async fn send_raw(to: SocketAddr, bytes: impl AsRef<[u8]>) -> TcpStream {
-    let mut socket = TcpStream::connect(to).await.unwrap();
-    socket.set_nodelay(true).unwrap();
+    let mut socket = connect_without_delay(to).await;
     socket.write_all(bytes.as_ref()).await.unwrap();
     socket
 }
